@@ -1,0 +1,190 @@
+"""XᵀX as traceable operators. Each keeps an *image* of β, from which entries of XᵀXβ are cheap to read and update."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from vebjax.numerics.arrays import Array, put, take
+from vebjax.numerics.pytrees import pytree
+
+Update = Callable[[Array, Array], Array]  # (j, (XᵀXβ)ⱼ without βⱼ's own term) → the new βⱼ
+BLOCK = 32
+
+
+class Swept(NamedTuple):
+    beta: Array
+    image: Array
+    others: Array  # what each update was given
+
+
+class Operator:
+    diagonal: Array
+
+    def image(self, beta: Array) -> Array:
+        raise NotImplementedError
+
+    def product(self, image: Array) -> Array:
+        """XᵀXβ."""
+        return image[: len(self.diagonal)]
+
+    def entry(self, image: Array, j: Array) -> Array:
+        return take(image, j)
+
+    def add(self, image: Array, j: Array, change: Array) -> Array:
+        """The image after βⱼ grows by `change`."""
+        raise NotImplementedError
+
+    def energy(self, beta: Array, image: Array) -> Array:
+        """‖Xβ‖²."""
+        return beta @ self.product(image)
+
+    def sweep(self, update: Update, beta: Array, image: Array, backward: Array = False) -> Swept:
+        """Update every coordinate in turn.
+
+        The inner loop runs to the next coordinate that changes. It touches only scalars, so XLA compiles it whole,
+        and a sparse sweep costs little more than its few changes.
+        """
+        size = len(beta)
+
+        def coordinate(step: Array) -> Array:
+            return jnp.where(backward, size - 1 - step, step)
+
+        def to_next_change(state: tuple[Array, Swept]) -> tuple[Array, Swept]:
+            step, (new, image, others) = state
+
+            def visit(carry: tuple) -> tuple:
+                step, _, new, others = carry
+                j = coordinate(step)
+                rest = self.entry(image, j) - take(self.diagonal, j) * take(beta, j)
+                value = update(j, rest)
+                new = put(new, j, value)
+                return step + 1, take(new, j) - take(beta, j), new, put(others, j, rest)
+
+            start = step, jnp.zeros((), beta.dtype), new, others
+            step, change, new, others = lax.while_loop(lambda carry: (carry[0] < size) & (carry[1] == 0), visit, start)
+            return step, Swept(new, self.add(image, coordinate(step - 1), change), others)
+
+        start = jnp.zeros((), jnp.int32), Swept(beta, image, beta)
+        return lax.while_loop(lambda state: state[0] < size, to_next_change, start)[1]
+
+
+@pytree
+class Gram(Operator):
+    """The matrix itself. The image is XᵀXβ."""
+
+    matrix: Array
+    diagonal: Array
+
+    def image(self, beta: Array) -> Array:
+        return self.matrix @ beta
+
+    def add(self, image: Array, j: Array, change: Array) -> Array:
+        return image + change * take(self.matrix, j)
+
+
+@pytree
+class Banded(Operator):
+    """A block-diagonal matrix. Row j holds the entries from column `starts[j]` on; the image is XᵀXβ, padded."""
+
+    rows: Array
+    starts: Array
+    diagonal: Array
+
+    def image(self, beta: Array) -> Array:
+        empty = jnp.zeros(len(beta) + self.rows.shape[1], beta.dtype)
+        return lax.fori_loop(0, len(beta), lambda j, image: self.add(image, j, take(beta, j)), empty)
+
+    def add(self, image: Array, j: Array, change: Array) -> Array:
+        start, row = take(self.starts, j), take(self.rows, j)
+        window = lax.dynamic_slice_in_dim(image, start, len(row), allow_negative_indices=False)
+        return lax.dynamic_update_slice_in_dim(image, window + change * row, start, 0, allow_negative_indices=False)
+
+
+@pytree
+class Columns(Operator):
+    """X itself, for when XᵀX would be larger or is not worth forming. The image is Xβ.
+
+    `blocks` holds the columns as (blocks, BLOCK, n), padded with zeros, and `grams` the Gram matrix of each block.
+    """
+
+    blocks: Array
+    grams: Array
+    diagonal: Array
+
+    def _split(self, vector: Array) -> Array:
+        return jnp.pad(vector, (0, -len(vector) % BLOCK)).reshape(-1, BLOCK)
+
+    def _column(self, j: Array) -> Array:
+        return take(self.blocks.reshape(-1, self.blocks.shape[-1]), j)
+
+    def image(self, beta: Array) -> Array:
+        return jnp.tensordot(self._split(beta), self.blocks)
+
+    def product(self, image: Array) -> Array:
+        return (self.blocks @ image).ravel()[: len(self.diagonal)]
+
+    def entry(self, image: Array, j: Array) -> Array:
+        return self._column(j) @ image
+
+    def add(self, image: Array, j: Array, change: Array) -> Array:
+        return image + change * self._column(j)
+
+    def energy(self, beta: Array, image: Array) -> Array:
+        return image @ image
+
+    def sweep(self, update: Update, beta: Array, image: Array, backward: Array = False) -> Swept:
+        """Sweep each block on its own small Gram matrix, with two products by its columns."""
+        size, count = len(beta), len(self.blocks)
+        old, diagonals = self._split(beta), self._split(self.diagonal)
+
+        def sweep_block(step: Array, state: Swept) -> Swept:
+            k = jnp.where(backward, count - 1 - step, step).astype(jnp.int32)
+            columns, before = take(self.blocks, k), take(old, k)
+
+            def update_within(j: Array, rest: Array) -> Array:
+                return jnp.where(k * BLOCK + j < size, update(k * BLOCK + j, rest), 0)
+
+            block = Gram(take(self.grams, k), take(diagonals, k))
+            after, _, others = block.sweep(update_within, before, columns @ state.image, backward)
+            return Swept(
+                put(state.beta, k, after), state.image + (after - before) @ columns, put(state.others, k, others)
+            )
+
+        new, image, others = lax.fori_loop(0, count, sweep_block, Swept(old, image, old))
+        return Swept(new.ravel()[:size], image, others.ravel()[:size])
+
+
+def operator_of(X: Array) -> Operator:
+    """The smaller form of a design that may be traced."""
+    n, p = X.shape
+    diagonal = jnp.sum(X * X, axis=0)
+    if p <= 2 * n:
+        return Gram(X.T @ X, diagonal)
+    blocks = jnp.pad(X.T, ((0, -p % BLOCK), (0, 0))).reshape(-1, BLOCK, n)
+    return Columns(blocks, jax.vmap(lambda block: block @ block.T)(blocks), diagonal)
+
+
+class Response(NamedTuple):
+    """Xᵀy, yᵀy, and the number of independent observations."""
+
+    xty: Array
+    yty: Array
+    n: Array
+
+    def residual_square(self, beta: Array, energy: Array) -> Array:
+        """‖y − Xβ‖², kept above the rounding error of the difference."""
+        return jnp.maximum(self.yty - 2 * beta @ self.xty + energy, 8 * jnp.finfo(self.xty.dtype).eps * self.yty)
+
+    def null_log_likelihood(self, sigma2: Array) -> Array:
+        """log p(y | β = 0)."""
+        return -(self.n * jnp.log(2 * jnp.pi * sigma2) + self.yty / sigma2) / 2
+
+
+class Neighbours(NamedTuple):
+    """For each column, (m, p): its most correlated others, and their entries of XᵀX. A column pads its own list."""
+
+    index: Array
+    cross: Array

@@ -1,0 +1,282 @@
+"""`fit`, `fit_gram` and `fit_normal_means`."""
+
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+from vebjax.data import validation as check
+from vebjax.data.designs import Design, GramDesign, MatrixDesign
+from vebjax.data.regression import Regression, project_out
+from vebjax.fitting.choice import Part, check_method, run_method
+from vebjax.fitting.exact import fit_independent
+from vebjax.fitting.options import Options
+from vebjax.fitting.refinement import fit_checked
+from vebjax.fitting.result import Fit, Layout
+from vebjax.numerics.precision import precision
+from vebjax.priors.base import Fixed, Prior
+from vebjax.priors.search import Bounds, Search
+from vebjax.priors.spike_slab import SpikeSlab
+
+PriorLike = Prior | type[Prior]
+
+
+def checked_search(prior: PriorLike, fixed: Fixed, bounds: Bounds, optimizer: Any, p: int) -> Search:
+    search = Search.of(prior, fixed, bounds, optimizer)
+    if not search.is_global:
+        search.prior.validate()
+    if search.prior.coefficients:
+        check.same_length("features", search.prior.coefficients, "the problem", p, "coefficients")
+    for name, (low, high) in search.bounds.items():
+        constraint = search.prior.constraints[name]
+        if not np.all(np.maximum(low, constraint.low) <= np.minimum(high, constraint.high)):
+            raise ValueError(f"bounds for {name} leave no allowed value: got ({low}, {high})")
+    return jax.tree.map(lambda leaf: np.asarray(leaf, float), search)
+
+
+def checked_options(sandwich: bool, seed: int, chains: int, max_sweeps: int | None, progress: bool | None) -> Options:
+    for name, value, least in (("seed", seed, 0), ("chains", chains, 2), ("max_sweeps", max_sweeps or 20, 20)):
+        if not isinstance(value, numbers.Integral) or value < least:
+            raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}")
+    return Options(bool(sandwich), int(seed), int(chains), max_sweeps, progress)
+
+
+def finish(parts: list[Part], layout: Layout, kind: type[Fit] = Fit, **extras: Any) -> Any:
+    result = kind(parts, layout, **extras)
+    if failed := sum(int(np.sum(~fit.converged & (places >= 0))) for places, fit in parts):
+        which = f"{failed} of {layout.count} fits" if layout.batched else "the fit"
+        sampled = any(fit.draws is not None for _, fit in parts)
+        remedy = "raise max_sweeps" if sampled else "try method='auto', another start or tighter bounds"
+        check.warn(f"{which} did not converge (see fit.converged): {remedy}", check.ConvergenceWarning)
+    return result
+
+
+def regression(
+    design: Design, xty: np.ndarray, yty: np.ndarray, n: float, sigma2: Any, usable: np.ndarray
+) -> tuple[Regression, np.ndarray]:
+    """The problems, and the places of those that can be fitted."""
+    if n < 2:
+        raise ValueError(f"a fit needs at least 2 observations beyond the intercept and covariates, but has {n:g}")
+    if not (np.isfinite(design.diagonal).all() and design.diagonal.any()):
+        raise ValueError("every column of X is constant or explained by the covariates, or X overflows when squared")
+    if sigma2 is not None:
+        sigma2 = check.positive("sigma2", sigma2, (0, 1))
+        if sigma2.ndim:
+            check.same_length("sigma2", len(sigma2), "the batch", len(yty), "entries")
+        sigma2 = np.broadcast_to(sigma2, yty.shape)
+    flat = usable & ~(np.isfinite(yty) & (yty > 0))
+    if flat.any():
+        cause = "is constant, explained by the covariates, or overflows when squared"
+        if not (usable & ~flat).any():
+            raise ValueError(f"y {cause}")
+        check.warn(f"response {np.argmax(flat)} {cause}: {flat.sum()} such are flagged as not converged")
+    return Regression(design, xty, yty, n, sigma2, np.zeros(len(yty), int)), np.flatnonzero(usable & ~flat)
+
+
+def fit_regression(
+    problem: Regression, places: np.ndarray, method: str, search: Search, options: Options, check_regime: bool = True
+) -> list[Part]:
+    def fitter(search: Search, places: np.ndarray) -> list[Part]:
+        return run_method(
+            method, problem if len(places) == len(problem) else problem[places], search, options, check_regime
+        )
+
+    return fit_checked(fitter, search, places)
+
+
+def prepare(
+    X: Any, y: Any, sigma2: Any, intercept: bool, covariates: Any, standardize: bool
+) -> tuple[Regression, np.ndarray, Layout]:
+    check.aligned(X=X, y=y, covariates=covariates)
+    matrix = check.finite("X", X, (2,), copies=4)
+    Y, usable, batched = check.responses("y", y, copies=3)
+    n, p = matrix.shape
+    check.same_length("y", Y.shape[1], "X", n)
+    check.require_memory(12 * len(Y) * p, f"{len(Y)} responses on {p} columns")
+    Z = np.ones((n, int(intercept)))
+    if covariates is not None:
+        extra = check.finite("covariates", covariates, (1, 2))
+        check.same_length("covariates", len(extra), "X", n)
+        Z = np.column_stack([Z, extra])
+    residual, Y, removed = project_out(Z, matrix, Y, intercept)
+    scale = np.ones(p)
+    if standardize:
+        spread = matrix.std(axis=0)
+        scale = np.where(spread > 1e-12 * np.abs(matrix[0]), spread, 1)
+    # Summaries are computed later, so the design must not share memory with an array that the user may change.
+    design = MatrixDesign(residual / scale if standardize or residual is matrix else residual)
+    with np.errstate(over="ignore", invalid="ignore"):
+        problem, places = regression(
+            design, Y @ design.X, np.einsum("ri,ri->r", Y, Y), n - removed.root.shape[1], sigma2, usable
+        )
+    names = check.labels(X, "columns"), check.labels(y, "columns"), check.labels(covariates, "columns")
+    return problem, places, Layout(len(Y), batched, n, scale, design.diagonal == 0, *names, bool(intercept), removed)
+
+
+def fit(
+    X: Any,
+    y: Any,
+    prior: PriorLike = SpikeSlab,
+    *,
+    method: str = "auto",
+    sigma2: Any = None,
+    intercept: bool = True,
+    covariates: Any = None,
+    standardize: bool = False,
+    fixed: Fixed = (),
+    bounds: Bounds = None,
+    optimizer: Any = None,
+    sandwich: bool = False,
+    seed: int = 0,
+    chains: int = 4,
+    max_sweeps: int | None = None,
+    progress: bool | None = None,
+    dtype: Any = "float64",
+) -> Fit:
+    """Learn the distribution of the effects in y = Xβ + noise, and their posterior.
+
+    Args:
+        X: (n, p) array or DataFrame.
+        y: (n,), or (n, R) for R separate problems.
+        prior: a class, to search for the global maximum, or an instance to start from.
+        method: "auto", "veb", "debiased", "mean_field", "tap", "gibbs", "moments" or "langevin".
+        sigma2: the noise variance, or None to estimate it.
+        intercept, covariates: effects that are fitted without shrinkage.
+        standardize: let the prior describe unit-variance columns. `coef` is in the input's units either way.
+        fixed: names of an instance's parameters to hold, or True for all.
+        bounds: such as {"scale": (0.2, 5)}.
+        optimizer: an optax transformation to drive θ, in place of damped Newton.
+        sandwich: standard errors that allow for a wrong prior family.
+        seed, chains, max_sweeps, progress: for the methods that sample.
+        dtype: "float64" or "float32".
+    """
+    check_method(method)
+    options = checked_options(sandwich, seed, chains, max_sweeps, progress)
+    problem, places, layout = prepare(X, y, sigma2, intercept, covariates, standardize)
+    with precision(dtype):
+        search = checked_search(prior, fixed, bounds, optimizer, problem.design.p)
+        return finish(fit_regression(problem, places, method, search, options), layout)
+
+
+def checked_gram(name: str, values: Any) -> np.ndarray:
+    gram = check.finite(name, values, (2,), copies=4)
+    if gram.shape[0] != gram.shape[1]:
+        raise ValueError(f"{name} must be square, but has shape {gram.shape}")
+    if (np.diagonal(gram) < 0).any():
+        raise ValueError(f"{name} has a negative diagonal entry at position {np.argmax(np.diagonal(gram) < 0)}")
+    sizes = np.sqrt(np.diagonal(gram))
+    if (lopsided := np.abs(gram - gram.T) > 1e-5 * sizes * sizes[:, None]).any():
+        raise ValueError(
+            f"{name} must be symmetric, but {check.describe_first(name, gram, lopsided)}, unlike its mirror"
+        )
+    return (gram + gram.T) / 2
+
+
+def _require_consistent(gram: np.ndarray, xty: np.ndarray, yty: np.ndarray) -> None:
+    """Statistics that no data could give let the likelihood grow without bound."""
+    from scipy.linalg import LinAlgError, cholesky, solve_triangular
+
+    scale = GramDesign(gram).inverse_norms
+    try:
+        factor = cholesky(gram * scale * scale[:, None] + 1e-4 * np.eye(len(gram)), lower=True, check_finite=False)
+    except LinAlgError:
+        raise ValueError("XtX is not positive semi-definite; for LD from an outside panel use vb.fit_summary") from None
+    explained = np.sum(solve_triangular(factor, (xty * scale).T, lower=True, check_finite=False) ** 2, axis=0)
+    if (over := (explained > 1.001 * yty) & (yty > 0)).any():
+        r = np.argmax(over)
+        raise ValueError(f"XtX and Xty explain a sum of squares of {explained[r]:.6g}, more than yty = {yty[r]:.6g}")
+
+
+def fit_gram(
+    XtX: Any,
+    Xty: Any,
+    yty: Any,
+    n: float,
+    prior: PriorLike = SpikeSlab,
+    *,
+    method: str = "auto",
+    sigma2: Any = None,
+    standardize: bool = False,
+    fixed: Fixed = (),
+    bounds: Bounds = None,
+    optimizer: Any = None,
+    sandwich: bool = False,
+    seed: int = 0,
+    chains: int = 4,
+    max_sweeps: int | None = None,
+    progress: bool | None = None,
+    dtype: Any = "float64",
+) -> Fit:
+    """`fit` from sufficient statistics. `Xty` is (p,) or (p, R), and `yty` a number or (R,).
+
+    There is no intercept: centre X and y first, and pass n − 1 to match `fit` exactly.
+    """
+    check_method(method)
+    options = checked_options(sandwich, seed, chains, max_sweeps, progress)
+    check.aligned(XtX=XtX, Xty=Xty)
+    gram, n = checked_gram("XtX", XtX), float(check.positive("n", n, (0,)))
+    xty, usable, batched = check.responses("Xty", Xty, copies=12)
+    check.same_length("Xty", xty.shape[1], "XtX", len(gram))
+    squares = (check.numeric if batched else check.positive)("yty", yty, (0, 1)).reshape(-1)
+    check.same_length("yty", len(squares), "Xty", len(xty), "responses")
+    _require_consistent(gram, xty, squares if sigma2 is None else np.full(len(xty), np.inf))
+    constant = np.diagonal(gram) == 0
+    scale = np.where(constant | (not standardize), 1, np.sqrt(np.diagonal(gram) / n))
+    problem, places = regression(
+        GramDesign(gram / scale / scale[:, None]), xty / scale * ~constant, squares.copy(), n, sigma2, usable
+    )
+    names = check.labels(XtX, "columns") or check.labels(Xty, "index"), check.labels(Xty, "columns")
+    with precision(dtype):
+        search = checked_search(prior, fixed, bounds, optimizer, len(gram))
+        return finish(
+            fit_regression(problem, places, method, search, options),
+            Layout(len(xty), batched, n, scale, constant, *names),
+        )
+
+
+def fit_normal_means(
+    x: Any,
+    se: Any,
+    prior: PriorLike = SpikeSlab,
+    *,
+    fixed: Fixed = (),
+    bounds: Bounds = None,
+    optimizer: Any = None,
+    sandwich: bool = False,
+    dtype: Any = "float64",
+) -> Fit:
+    """Learn the distribution of β from independent xᵢ ~ N(βᵢ, seᵢ²). The likelihood is exact.
+
+    `x` is (p,) or (p, R), and `se` a number, (p,) or (p, R). The other arguments are those of `fit`.
+    """
+    check.aligned(x=x, se=se)
+    values, usable, batched = check.responses("x", x, copies=10)
+    errors, (count, p) = check.positive("se", se, (0, 1, 2)).T, values.shape
+    if errors.shape not in ((), (p,), values.shape):
+        raise ValueError(
+            f"se must be a number, or have shape {(p,)}{f' or {(p, count)}' if batched else ''} like x; got {errors.T.shape}"
+        )
+    d = np.broadcast_to(errors**-2, values.shape)
+    with np.errstate(over="ignore", invalid="ignore"):
+        t = np.multiply(values, d, order="C")
+        null = -np.einsum("rj,rj->r", t, values) / 2 - np.sum(
+            np.log(np.sqrt(2 * np.pi) * errors) + np.zeros(p), axis=-1
+        )
+
+    def fitter(search: Search, places: np.ndarray) -> list[Part]:
+        some = slice(None) if len(places) == count else places
+        return [
+            (np.arange(len(places)), fit_independent(search, t[some], d[some], null[some], Options(bool(sandwich))))
+        ]
+
+    layout = Layout(
+        count, batched, None, np.ones(p), np.zeros(p, bool), check.labels(x, "index"), check.labels(x, "columns")
+    )
+    with precision(dtype):
+        search = checked_search(prior, fixed, bounds, optimizer, p)
+        check.require_memory(
+            p * (10 + (search.prior.cost if search.prior.refined() is None else 0)),
+            f"{p} means under {search.prior.name}",
+        )
+        return finish(fit_checked(fitter, search, np.flatnonzero(usable)), layout)

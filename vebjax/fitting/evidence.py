@@ -1,0 +1,48 @@
+"""Do the data speak against β = 0? Under pure noise a narrow slab fits as well as the spike, so θ̂ cannot say."""
+
+import numpy as np
+
+from vebjax.data.regression import Regression
+from vebjax.priors.constraints import REAL
+from vebjax.priors.search import Search
+
+# Log-likelihood units, set so that about 2% of pure-noise problems pass. A free location is one more way to pass.
+_THRESHOLD, _FOR_LOCATION = 2.5, 1.5
+
+
+def beats_null(search: Search, gain: np.ndarray) -> np.ndarray:
+    """For a maximiser that gains so much over β = 0. A fixed prior is taken at its word."""
+    if not search.free:
+        return np.isfinite(gain)
+    can_shift = not search.prior.IS_SYMMETRIC and any(c.low == REAL.low for c in search.prior.constraints.values())
+    return gain > _THRESHOLD + _FOR_LOCATION * can_shift
+
+
+def _gain(problem: Regression, log_det: np.ndarray, explained: np.ndarray) -> np.ndarray:
+    """A Gaussian model's log-likelihood ratio against β = 0, at the best σ² if that is unknown."""
+    if problem.sigma2 is not None:
+        return (explained / problem.sigma2[0] - log_det) / 2
+    return -(problem.n * np.log(np.maximum(1 - explained / problem.yty[0], 1e-15)) + log_det) / 2
+
+
+def _one_effect(problem: Regression) -> float:
+    """Against one effect in an unknown column, of the best size."""
+    squares = (problem.xty[0] * problem.design.inverse_norms)[problem.design.diagonal > 0] ** 2
+    ratios = 4.0 ** np.arange(7)[:, None]
+    gains = _gain(problem, np.log1p(ratios), squares * ratios / (1 + ratios))
+    return float(gains.max() + np.log(np.exp(gains - gains.max()).mean(axis=1).max()))
+
+
+def _all_effects(problem: Regression) -> float:
+    """Against normal effects in every column, of the best size."""
+    values, along = problem.design.eigen(problem.xty[0])
+    ratios = np.geomspace(1e-3, 1e3, 40)[:, None] * values / values.mean()
+    return float(_gain(problem, np.log1p(ratios).sum(1), ratios / (1 + ratios) @ (along**2 / values)).max())
+
+
+def has_any_signal(search: Search, problem: Regression) -> np.ndarray:
+    """For a sampler, which has no likelihood to offer: exact ratios for the sparsest and the densest alternative."""
+    if not search.free:
+        return np.ones(len(problem), bool)
+    each = (problem[r : r + 1] for r in range(len(problem)))
+    return np.array([_one_effect(one) > _THRESHOLD or _all_effects(one) > _THRESHOLD for one in each])

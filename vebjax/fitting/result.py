@@ -1,0 +1,352 @@
+"""`Fit`: what every front-door function returns."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from vebjax.data import validation as check
+from vebjax.data.regression import Covariates
+from vebjax.fitting.choice import Part
+from vebjax.posterior.selection import CredibleSet, credible_sets, select_by_error_rate
+from vebjax.posterior.state import Posterior, normal_quantile
+from vebjax.priors.base import Prior
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from vebjax.fitting.report import Summary
+
+Interval = tuple[Any, Any]
+_SET_DRAWS = 2000
+
+
+class Layout(NamedTuple):
+    """How the user's problem maps to the one that was fitted, whose coefficients are `scale` times the user's."""
+
+    count: int
+    batched: bool
+    n: float | None
+    scale: np.ndarray
+    constant: np.ndarray
+    names: list | None = None
+    response_names: list | None = None
+    covariate_names: list | None = None
+    has_intercept: bool = False
+    covariates: Covariates | None = None
+
+
+class Explained(NamedTuple):
+    estimate: Any
+    low: Any
+    high: Any
+
+
+@dataclasses.dataclass(repr=False, eq=False)
+class Fit:
+    """A fitted prior and the posterior under it. After a batch, every result has the problems on its first axis.
+
+    Results are NumPy arrays, and the costly ones are computed when first asked for.
+    """
+
+    parts: list[Part]
+    layout: Layout
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    def _stack(self, get: Callable[[Posterior], Any], missing: Any = np.nan) -> Any:
+        """Join one result over the parts. Problems that could not be fitted get `missing`."""
+        values = [get(fit) for _, fit in self.parts]
+        if len(values) == 1 and len(self.parts[0][0]) == self.layout.count and (self.parts[0][0] >= 0).all():
+            return values[0]
+
+        def join(*pieces: np.ndarray) -> np.ndarray:
+            whole = np.full((self.layout.count, *pieces[0].shape[1:]), missing, np.result_type(*pieces))
+            for (places, _), piece in zip(self.parts, pieces, strict=True):
+                whole[places[places >= 0]] = piece[places >= 0]
+            return whole
+
+        return jax.tree.map(join, *values)
+
+    def _shaped(self, tree: Any) -> Any:
+        """Drop the problems' axis if the input had none."""
+        return tree if self.layout.batched else jax.tree.map(lambda x: x[0].item() if x.ndim == 1 else x[0], tree)
+
+    def _gather(self, get: Callable[[Posterior], Any], missing: Any = np.nan) -> Any:
+        return self._shaped(self._stack(get, missing))
+
+    def _ends(self, intervals: np.ndarray) -> Interval:
+        return self._shaped((intervals[:, 0], intervals[:, 1]))
+
+    @cached_property
+    def _to_input_units(self) -> np.ndarray:
+        return ~self.layout.constant / self.layout.scale
+
+    @cached_property
+    def prior(self) -> Prior:
+        """The maximiser; after `gibbs`, the posterior median of each parameter."""
+        return self.parts[0][1].search.prior.replace(**self._gather(lambda fit: fit.parameters))
+
+    @cached_property
+    def stderr(self) -> dict[str, Any]:
+        """Standard errors of the free parameters: infinite for one that the data say nothing of."""
+        return self._in_order(self._gather(Posterior.stderr))
+
+    def _in_order(self, table: dict) -> dict:
+        return {name: table[name] for name in self.parts[0][1].search.free}
+
+    def conf_int(self, level: float = 0.95) -> dict[str, Interval]:
+        """Intervals for the free parameters, inside the parameter space."""
+        level = check.probability("level", level)
+        return {
+            name: self._ends(ends)
+            for name, ends in self._in_order(self._stack(lambda fit: fit.conf_int(level))).items()
+        }
+
+    @property
+    def method(self) -> Any:
+        return self._gather(lambda fit: np.full(len(fit), fit.method, "U10"), "none")
+
+    @property
+    def converged(self) -> Any:
+        return self._gather(lambda fit: fit.converged, False)
+
+    @property
+    def steps(self) -> Any:
+        """Newton steps, iterations, or sweeps of each chain."""
+        return self._gather(lambda fit: fit.steps, 0)
+
+    @property
+    def has_signal(self) -> Any:
+        """False when the data do not speak against β = 0. Then `pip` is 0, `lfsr` is 1, and nothing is selected."""
+        return self._gather(lambda fit: fit.has_signal, False)
+
+    def _optional(self, get: Callable[[Posterior], Any]) -> Any:
+        if all(get(fit) is None for _, fit in self.parts):
+            return None
+        return self._gather(lambda fit: np.full(len(fit), np.nan) if get(fit) is None else get(fit))
+
+    @property
+    def sigma2(self) -> Any:
+        return self._optional(lambda fit: fit.sigma2)
+
+    @property
+    def log_likelihood(self) -> Any:
+        """The method's value for log p(data), constants included, after the covariates are projected out."""
+        return self._optional(lambda fit: fit.log_likelihood)
+
+    @property
+    def r_hat(self) -> Any:
+        """After `gibbs`, the largest split R-hat over θ, σ² and the size of the fit."""
+        return self._optional(lambda fit: fit.draws and fit.draws.r_hat)
+
+    @property
+    def effective_size(self) -> Any:
+        """After `gibbs`, the smallest effective sample size over the same quantities."""
+        return self._optional(lambda fit: fit.draws and fit.draws.effective_size)
+
+    @property
+    def names(self) -> list | None:
+        return self.layout.names
+
+    @property
+    def constant(self) -> np.ndarray:
+        """Columns that are constant or explained by the covariates. Their coefficients are 0."""
+        return self.layout.constant
+
+    @cached_property
+    def _coef(self) -> np.ndarray:
+        return self._stack(lambda fit: fit.moments.value.mean) * self._to_input_units
+
+    @property
+    def coef(self) -> np.ndarray:
+        return self._shaped(self._coef)
+
+    @cached_property
+    def coef_sd(self) -> np.ndarray:
+        return np.sqrt(self._gather(lambda fit: fit.moments.value.var)) * self._to_input_units
+
+    def _selectable(self, fit: Posterior) -> np.ndarray:
+        return fit.has_signal[:, None] & ~self.layout.constant
+
+    @cached_property
+    def pip(self) -> np.ndarray | None:
+        """P(β ≠ 0), or None for a prior with no atom at zero."""
+        if not self.parts[0][1].prior_of(0).has_null:
+            return None
+        return self._gather(lambda fit: np.clip(1 - fit.moments.value.null, 0, 1) * self._selectable(fit))
+
+    @cached_property
+    def lfsr(self) -> np.ndarray:
+        """The local false sign rate, min(P(β ≤ 0), P(β ≥ 0))."""
+        return self._gather(lambda fit: np.where(self._selectable(fit), np.clip(np.minimum(*fit.signs.value), 0, 1), 1))
+
+    def select(self, fdr: float = 0.05) -> np.ndarray:
+        """A mask of the most columns whose expected share of zeros (or, with no `pip`, of wrong signs) is within `fdr`."""
+        errors = self.lfsr if self.pip is None else 1 - self.pip
+        return select_by_error_rate(errors, check.probability("fdr", fdr)) & (errors < 1)
+
+    def coef_interval(self, level: float = 0.95) -> Interval:
+        """Central posterior quantiles of each coefficient."""
+        level = check.probability("level", level)
+        return self._ends(self._stack(lambda fit: fit.coef_interval(level)) * self._to_input_units)
+
+    def sample(self, n_draws: int, seed: int = 0) -> np.ndarray:
+        """(n_draws, p) draws of β. After `gibbs` they are the stored draws, which repeat if more are asked for."""
+        if n_draws < 1:
+            raise ValueError(f"n_draws must be at least 1, got {n_draws}")
+        check.require_memory(4 * n_draws * self._coef.size, f"{n_draws} draws")
+        streams = {id(fit): np.maximum(places, 0) for places, fit in self.parts}
+        return self._gather(lambda fit: fit.sample(n_draws, seed, streams[id(fit)])) * self._to_input_units
+
+    def _matrix(self, name: str, values: Any, names: list | None, width: int) -> np.ndarray:
+        """Rows over known columns. Those of a DataFrame are matched by name."""
+        if names is not None and (given := check.labels(values, "columns")) is not None and given != names:
+            if missing := [column for column in names if column not in set(given)]:
+                raise ValueError(f"{name} lacks {len(missing)} of the fitted columns, the first being {missing[0]!r}")
+            values = values[names]
+        elif names is not None and np.ndim(values) == 1 and set(check.labels(values, "index") or ()) == set(names):
+            values = values.loc[names]
+        matrix = check.finite(name, values, (1, 2))
+        check.same_length(name, matrix.shape[-1], "the fit", width, "columns")
+        return matrix
+
+    def _rows(self, name: str, values: Any) -> np.ndarray:
+        return self._matrix(name, values, self.names, len(self.layout.scale))
+
+    def interval(self, q: Any, level: float = 0.95, kind: str = "adjusted") -> Interval:
+        """An interval for qᵀβ, for q of shape (p,) or (m, p). "plugin" leaves out the prior's uncertainty."""
+        if kind not in ("adjusted", "plugin"):
+            raise ValueError(f"kind must be 'adjusted' or 'plugin', got {kind!r}")
+        q, level = self._rows("q", q), check.probability("level", level)
+        ends = self._stack(lambda fit: fit.interval(np.atleast_2d(q) * self._to_input_units, level, kind == "adjusted"))
+        return self._ends(ends if q.ndim == 2 else ends[..., 0])
+
+    @cached_property
+    def _unshrunk(self) -> np.ndarray:
+        """The coefficients of the intercept and the covariates."""
+        removed = self.layout.covariates
+        return np.zeros((self.layout.count, 0)) if removed is None else removed.on_y - self._coef @ removed.on_X.T
+
+    @property
+    def intercept(self) -> Any:
+        return self._shaped(self._unshrunk[:, 0] if self.layout.has_intercept else np.zeros(self.layout.count))
+
+    @property
+    def covariate_coef(self) -> np.ndarray:
+        return self._shaped(self._unshrunk[:, self.layout.has_intercept :])
+
+    def _new_rows(self, X: Any, covariates: Any) -> tuple[np.ndarray, np.ndarray]:
+        X = np.atleast_2d(self._rows("X", X))
+        Z = np.ones((len(X), int(self.layout.has_intercept)))
+        width = (0 if self.layout.covariates is None else len(self.layout.covariates.on_X)) - Z.shape[1]
+        if (covariates is None) != (width == 0):
+            raise ValueError(
+                f"the fit had {width} covariates, so covariates= must {'be given' if width else 'be left out'}"
+            )
+        if width:
+            covariates = np.reshape(np.asarray(covariates), (-1, width)) if np.ndim(covariates) == 1 else covariates
+            extra = self._matrix("covariates", covariates, self.layout.covariate_names, width)
+            check.same_length("covariates", len(extra), "X", len(X))
+            Z = np.column_stack([Z, extra])
+        return X, Z
+
+    def predict(self, X: Any, covariates: Any = None) -> np.ndarray:
+        """The posterior mean of y at new rows."""
+        X, Z = self._new_rows(X, covariates)
+        return self._shaped(self._coef @ X.T + self._unshrunk @ Z.T)
+
+    def predict_interval(self, X: Any, level: float = 0.95, covariates: Any = None, noise: bool = True) -> Interval:
+        """An interval for a new y at each row, or with `noise=False` for its mean."""
+        if self.sigma2 is None:
+            raise ValueError("a fit of normal means has no noise variance to predict with: use interval(q)")
+        centre, (X, Z) = self.predict(X, covariates), self._new_rows(X, covariates)
+        leverage = np.zeros(len(X))
+        if (removed := self.layout.covariates) is not None:
+            X, leverage = X - Z @ removed.on_X, np.sum((Z @ removed.root) ** 2, axis=1)
+
+        def variance(fit: Posterior) -> np.ndarray:
+            return fit.projection_variance(X * self._to_input_units, True) + np.outer(
+                np.asarray(fit.sigma2), leverage + noise
+            )
+
+        half = normal_quantile(check.probability("level", level)) * np.sqrt(self._gather(variance))
+        return centre - half, centre + half
+
+    def variance_explained(self, level: float = 0.95) -> Explained:
+        """The share of y's variance, after the covariates, that Xβ explains in this sample, with an interval."""
+        level = check.probability("level", level)
+
+        def summarize(fit: Posterior) -> tuple[np.ndarray, ...]:
+            if fit.explained is None:
+                raise ValueError("a fit of normal means has no response whose variance could be explained")
+            low, high = np.quantile(fit.explained.value, [(1 - level) / 2, (1 + level) / 2], axis=1)
+            return fit.explained.value.mean(axis=1), low * fit.has_signal, high
+
+        return Explained(*self._gather(summarize))
+
+    def _active_draws(self) -> np.ndarray:
+        """(problems, draws, p): which effects are non-zero."""
+        if self.pip is None:
+            raise ValueError(f"{self.prior.name} has no atom at zero, so every effect is non-zero")
+        count = max(fit.draws.beta.shape[1] if fit.draws else _SET_DRAWS for _, fit in self.parts)
+        active = np.abs(self.sample(count).reshape(self.layout.count, count, -1)) > 0
+        return active & np.reshape(self.has_signal, (-1, 1, 1))
+
+    def group_pip(self, groups: Any) -> dict[Any, Any]:
+        """P(some effect in the group is non-zero). `groups` is one label a column, or maps labels to columns."""
+        p, active = len(self.layout.scale), self._active_draws()
+        if not isinstance(groups, Mapping):
+            if np.ndim(groups[0] if isinstance(groups, list | tuple) else 0):
+                return self.group_pip(dict(enumerate(groups)))
+            check.same_length("groups", len(groups), "the fit", p, "labels")
+            groups = {label: np.asarray(groups) == label for label in dict.fromkeys(np.asarray(groups).tolist())}
+        place = {name: j for j, name in enumerate(self.names or ()) if isinstance(name, str)}
+        result = {}
+        for label, columns in groups.items():
+            if unknown := [c for c in columns if isinstance(c, str) and c not in place]:
+                raise ValueError(f"group {label!r} names a column that the fit does not have: {unknown[0]!r}")
+            result[label] = self._shaped(active[..., [place.get(c, c) for c in columns]].any(axis=2).mean(axis=1))
+        return result
+
+    def credible_sets(self, level: float = 0.95) -> list[CredibleSet] | list[list[CredibleSet]]:
+        """Small disjoint sets of columns that stand in for one another, each holding an effect with probability `level`."""
+        sets = [credible_sets(active, check.probability("level", level)) for active in self._active_draws()]
+        return sets if self.layout.batched else sets[0]
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """The per-coefficient results that `to_frame` tabulates."""
+        table = {"coef": self.coef, "coef_sd": self.coef_sd, "pip": self.pip, "lfsr": self.lfsr}
+        return {name: values for name, values in table.items() if values is not None}
+
+    def to_frame(self, level: float | None = None) -> "pd.DataFrame":
+        """One row a coefficient, under the input's names. `level` adds posterior quantiles."""
+        from vebjax.fitting.report import coefficient_table
+
+        return coefficient_table(self, level)
+
+    def summary(self, level: float = 0.95) -> "Summary":
+        """What ran and why, the prior with its uncertainty, and the strongest effects."""
+        from vebjax.fitting.report import summarize
+
+        return summarize(self, check.probability("level", level))
+
+    def plot(self, response: int = 0) -> Any:
+        """A matplotlib figure: the prior, shrinkage, the largest coefficients, and goodness of fit."""
+        from vebjax.plots import plot_fit
+
+        return plot_fit(self, response)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the fit to one file, which `vb.load` reads."""
+        from vebjax.storage import save
+
+        save(self, path)
+
+    def __repr__(self) -> str:
+        if self.layout.batched:
+            return f"<{type(self).__name__} of {self.layout.count} problems: {self.prior.name}, {np.sum(self.converged)} converged>"
+        return f"<{type(self).__name__} by {self.method}: {self.prior!r}{'' if self.converged else ', not converged'}>"

@@ -1,0 +1,140 @@
+"""Normal components and point masses, with exact tilts."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import ndtr
+
+from vebjax.laws.mixture import Height, Mixture, Part
+from vebjax.numerics.arrays import Array, float_type
+from vebjax.numerics.panels import linear_rule
+
+_UNROLLED = 4  # components; more go on an array axis
+_MOST_LANDMARKS = 12
+
+
+def _thinned(points: Array) -> Array:
+    points = jnp.atleast_1d(points)
+    return points[:: -(-len(points) // _MOST_LANDMARKS)]
+
+
+@dataclass
+class Atom(Part):
+    mean: Array
+    var: Array = 0.0
+
+    def tilt(self, t: Array, d: Array) -> tuple[Height, Part]:
+        return Height(self.mean * (t - d * self.mean / 2)), self
+
+    def cdf(self, b: Array) -> Array:
+        return (self.mean <= b).astype(b.dtype)
+
+    def mass(self, b: Array) -> Array:
+        return (self.mean == b).astype(b.dtype)
+
+    def draw(self, normal: Array) -> Array:
+        return self.mean + jnp.zeros_like(normal)
+
+    def log_density(self, b: Array) -> Array:
+        return jnp.full_like(b, -jnp.inf)
+
+    def moment(self, order: int) -> Array:
+        return self.mean**order
+
+    def cuts(self) -> Array:
+        return jnp.asarray(self.mean)
+
+    def landmarks(self) -> Array:
+        return _thinned(self.mean)
+
+    def rule(self, cuts: Array) -> tuple[Array, Array]:
+        points = jnp.atleast_1d(jnp.asarray(self.mean, cuts.dtype))
+        return points, jnp.eye(len(points), dtype=cuts.dtype)
+
+
+class Zero(Atom):
+    """The atom at zero, whose tilt costs nothing."""
+
+    def __init__(self) -> None:
+        super().__init__(0.0)
+
+    def tilt(self, t: Array, d: Array) -> tuple[Height, Part]:
+        return Height(jnp.zeros((), t.dtype)), self
+
+
+@jax.custom_jvp
+def _shrink(var: Array, d: Array) -> tuple[Array, Array, Array]:
+    """The share 1/(1 + d·var) of the variance that a tilt leaves, its square root, and the tilted variance."""
+    share = 1 / (1 + d * var)
+    return share, jnp.sqrt(share), var * share
+
+
+@_shrink.defjvp
+def _shrink_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    # No divisions, and none of the cancellation that the quotient rule suffers when d·var is large.
+    (var, d), (dvar, dd) = primals, tangents
+    share, root, tilted = _shrink(var, d)
+    by_var, by_d = share * dvar, tilted * dd
+    fall = d * by_var + by_d
+    return (share, root, tilted), (-share * fall, -root / 2 * fall, share * by_var - tilted * by_d)
+
+
+@dataclass
+class Gaussian(Part):
+    """N(mean, var). A variance of zero makes an atom."""
+
+    mean: Array
+    var: Array
+
+    def tilt(self, t: Array, d: Array) -> tuple[Height, Part]:
+        _, root, var = _shrink(self.var, d)
+        pull = t - d * self.mean
+        exponent = self.mean * (t + pull) / 2 + pull * pull * var / 2
+        return Height(exponent, root), Gaussian(self.mean + pull * var, var)
+
+    def _standardize(self, b: Array) -> Array:
+        return (b - self.mean) / jnp.sqrt(jnp.where(self.var > 0, self.var, 1))
+
+    def cdf(self, b: Array) -> Array:
+        return jnp.where(self.var > 0, ndtr(self._standardize(b)), self.mean <= b)
+
+    def above(self, b: Array) -> Array:
+        return jnp.where(self.var > 0, ndtr(-self._standardize(b)), self.mean > b)
+
+    def mass(self, b: Array) -> Array:
+        return ((self.var == 0) & (self.mean == b)).astype(b.dtype)
+
+    def draw(self, normal: Array) -> Array:
+        return self.mean + jnp.sqrt(self.var) * normal
+
+    def log_density(self, b: Array) -> Array:
+        spread = jnp.log(2 * math.pi * jnp.where(self.var > 0, self.var, 1))
+        return jnp.where(self.var > 0, -(self._standardize(b) ** 2 + spread) / 2, -jnp.inf)
+
+    def moment(self, order: int) -> Array:
+        before, current = 0.0, 1.0
+        for k in range(order):
+            before, current = current, self.mean * current + k * self.var * before
+        return current
+
+    def cuts(self) -> Array:
+        steps = jnp.linspace(-9, 9, 13 if jnp.size(self.var) <= _UNROLLED else 7, dtype=float_type(self.var))
+        return jax.vmap(self.draw)(steps)
+
+    def landmarks(self) -> Array:
+        return _thinned(self.mean)
+
+    def rule(self, cuts: Array) -> tuple[Array, Array]:
+        nodes, lengths = linear_rule(cuts)
+        smooth = jnp.exp(jax.vmap(self.log_density, out_axes=-1)(nodes)) * lengths
+        mean, var = (jnp.atleast_1d(value) for value in jnp.broadcast_arrays(self.mean, self.var))
+        return jnp.hstack([nodes, mean]), jnp.hstack([jnp.atleast_2d(smooth), jnp.diag((var == 0).astype(var.dtype))])
+
+
+def normal_mixture(weights: Array, means: Array, scales: Array) -> Mixture:
+    if len(weights) > _UNROLLED:
+        return Mixture((weights, Gaussian(means, scales**2)))
+    means = jnp.broadcast_to(means, scales.shape)
+    return Mixture(*((weights[k], Gaussian(means[k], scales[k] ** 2)) for k in range(len(weights))))

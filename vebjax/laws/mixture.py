@@ -1,0 +1,175 @@
+"""Finite mixtures: the one place where weights are combined, for priors and for their tilts."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from vebjax.numerics.arrays import Array, by_precision, take
+from vebjax.numerics.special import log, reciprocal
+
+
+class Height(NamedTuple):
+    """The number factor·exp(exponent). Keeping the two apart saves a logarithm per component."""
+
+    exponent: Array
+    factor: Array = 1.0
+
+
+class Part:
+    """One component of a mixture, or a vector of components of one kind. Arguments are scalars."""
+
+    mean: Array
+    var: Array
+
+    def tilt(self, t: Array, d: Array) -> tuple[Height, "Part"]:
+        """∫ exp(tb − db²/2) over this law, and the law reweighted by that integrand."""
+        raise NotImplementedError
+
+    def cdf(self, b: Array) -> Array:
+        """P(B ≤ b)."""
+        raise NotImplementedError
+
+    def above(self, b: Array) -> Array:
+        """P(B > b)."""
+        return 1 - self.cdf(b)
+
+    def draw(self, normal: Array) -> Array:
+        """The quantile at the same level as a standard normal draw."""
+        raise NotImplementedError
+
+    def mass(self, b: Array) -> Array:
+        """P(B = b)."""
+        return jnp.zeros_like(b)
+
+    def log_density(self, b: Array) -> Array:
+        """With respect to length, leaving out any atom."""
+        raise NotImplementedError
+
+    def moment(self, order: int) -> Array:
+        raise NotImplementedError
+
+    def cuts(self) -> Array:
+        """Points that span the law, between which its density is smooth."""
+        raise NotImplementedError
+
+    def landmarks(self) -> Array:
+        """A few points near which the law may have detail at any scale."""
+        raise NotImplementedError
+
+    def rule(self, cuts: Array) -> tuple[Array, Array]:
+        """Nodes and probabilities, (components, nodes), for integrands that are smooth between the cuts."""
+        raise NotImplementedError
+
+
+def _total(terms: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, (jnp.sum(term) for term in terms))
+
+
+def _weigh(weights: Sequence[Array], heights: Sequence[Height]) -> tuple[Array, list[Array]]:
+    """A shift, and each weight·height over exp(shift).
+
+    The terms are linear in the weights, so a weight of zero keeps its true derivative.
+    """
+    pairs = list(zip(weights, heights, strict=True))
+    present = [jnp.max(jnp.where(weight > 0, height.exponent, -jnp.inf)) for weight, height in pairs]
+    shift = lax.stop_gradient(functools.reduce(jnp.maximum, present))
+    shift = jnp.maximum(shift, jnp.finfo(shift.dtype).min)
+    ceiling = by_precision(shift, 150.0, 20.0)  # only components of weight zero reach it
+    terms = []
+    for weight, height in pairs:
+        excess = height.exponent - shift
+        terms.append(weight * height.factor * jnp.exp(jnp.where(excess < ceiling, excess, ceiling)))
+    return shift, terms
+
+
+class Mixture:
+    """Σₖ weights[k]·parts[k]. Scalar parts are unrolled, which is much faster than a short array axis."""
+
+    def __init__(self, *components: tuple[Array, Part]) -> None:
+        self.weights: tuple[Array, ...] = tuple(weight for weight, _ in components)
+        self.parts: tuple[Part, ...] = tuple(part for _, part in components)
+
+    def average(self, quantity: Callable[[Part], Array]) -> Array:
+        return _total(weight * quantity(part) for weight, part in zip(self.weights, self.parts, strict=True))
+
+    def tilt(self, t: Array, d: Array) -> tuple[Array, "Mixture"]:
+        """F = log ∫ exp(tb − db²/2) dμ(b), and the tilted law."""
+        heights, parts = zip(*(part.tilt(t, d) for part in self.parts), strict=True)
+        if len(parts) == 1 and jnp.ndim(self.weights[0]) == 0:
+            return heights[0].exponent + log(heights[0].factor + 0 * t), Mixture((1.0, parts[0]))
+        shift, terms = _weigh(self.weights, heights)
+        total = _total(terms)
+        return shift + log(total), Mixture(
+            *((term * reciprocal(total), part) for term, part in zip(terms, parts, strict=True))
+        )
+
+    @property
+    def mean(self) -> Array:
+        return self.average(lambda part: part.mean)
+
+    @property
+    def var(self) -> Array:
+        mean = self.mean
+        return self.average(lambda part: part.var + (part.mean - mean) ** 2)
+
+    def cdf(self, b: Array) -> Array:
+        return jnp.clip(self.average(lambda part: part.cdf(b)), 0, 1)
+
+    def above(self, b: Array) -> Array:
+        return jnp.clip(self.average(lambda part: part.above(b)), 0, 1)
+
+    def mass(self, b: Array) -> Array:
+        return jnp.clip(self.average(lambda part: part.mass(b)), 0, 1)
+
+    def moment(self, order: int) -> Array:
+        return self.average(lambda part: part.moment(order))
+
+    def _heights_at(self, b: Array) -> list[Height]:
+        """Densities with respect to the base measure: counting on the atoms, length elsewhere."""
+        masses = [part.mass(b) for part in self.parts]
+        on_atom = _total(masses) > 0
+        return [
+            Height(jnp.where(on_atom, jnp.where(mass > 0, 0, -jnp.inf), part.log_density(b)))
+            for mass, part in zip(masses, self.parts, strict=True)
+        ]
+
+    def log_prob(self, b: Array) -> Array:
+        shift, terms = _weigh(self.weights, self._heights_at(b))
+        return shift + log(_total(terms))
+
+    def origin(self, b: Array) -> Array:
+        """The probability that each component gave rise to b."""
+        terms = jnp.hstack(_weigh(self.weights, self._heights_at(b))[1])
+        return terms / terms.sum()
+
+    def draw(self, uniform: Array, normal: Array) -> Array:
+        """The uniform picks a component, and the normal a value from it."""
+        result, passed = None, 0.0
+        for weight, part in zip(self.weights, self.parts, strict=True):
+            value = part.draw(normal)
+            if jnp.ndim(weight):
+                index = jnp.sum(passed + jnp.cumsum(weight)[:-1] <= uniform)
+                value = take(jnp.broadcast_to(value, weight.shape), index)
+            result = value if result is None else jnp.where(uniform < passed, result, value)
+            passed = passed + jnp.sum(weight)
+        return result
+
+    def cuts(self) -> Array:
+        return jnp.hstack([jnp.ravel(part.cuts()) for part in self.parts])
+
+    def landmarks(self) -> Array:
+        return jnp.hstack([part.landmarks() for part in self.parts])
+
+    def rule(self) -> tuple[Array, Array]:
+        """Nodes and probabilities for expectations under the law. Every part is cut at the scales of all."""
+        cuts = lax.stop_gradient(self.cuts())
+        nodes, masses = [], []
+        for weight, part in zip(self.weights, self.parts, strict=True):
+            points, probabilities = part.rule(cuts)
+            nodes.append(points)
+            masses.append(jnp.atleast_1d(weight) @ probabilities)
+        return jnp.hstack(nodes), jnp.hstack(masses)

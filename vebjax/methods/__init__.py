@@ -1,0 +1,1 @@
+"""Fitting methods as pure, traceable functions of one problem."""

@@ -1,0 +1,81 @@
+"""The sampler's coordinates for θ, and the weak hyperprior on them."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from vebjax.numerics.arrays import Array
+from vebjax.numerics.pytrees import STATIC, pytree
+from vebjax.priors.base import Prior
+from vebjax.priors.grids import Grid
+from vebjax.priors.rescaled import Rescaled
+from vebjax.priors.search import Search, Space
+
+_SHARE_SHAPE = 0.5  # probabilities are Beta(½, ½)
+
+
+@pytree
+class Hyperprior:
+    """Probabilities on the logit scale, and positive numbers on the log scale.
+
+    `unit` is an effect that would explain all of y. Scales are flat up to about that size, locations are Cauchy
+    with that width, and parameters of unknown units are centred on the value that the user gave.
+    """
+
+    search: Search
+    unit: Array
+    noise_shape: Array  # σ² has density ∝ (σ²)^(−shape − 1) exp(−rate/σ²)
+    noise_rate: Array
+    fits_noise: bool = dataclasses.field(metadata=STATIC)
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether σ is a parameter of the prior."""
+        return isinstance(self.search.prior, Rescaled)
+
+    @property
+    def walks(self) -> bool:
+        """Whether θ moves by a random walk. A grid's weights are drawn directly instead."""
+        return bool(self.search.free) and not isinstance(self.search.prior, Grid)
+
+    @property
+    def _space(self) -> Space:
+        return Space(self.search, self.unit)
+
+    def _box(self) -> tuple[Array, Array, Array]:
+        """Which coordinates lie in a finite interval, with its start and width."""
+        lower, upper = self._space.lower, self._space.upper
+        boxed = self.search.where(lambda c: c.kind != "log") & jnp.isfinite(upper - lower)
+        return boxed, jnp.where(boxed, lower, 0), jnp.where(boxed, upper - lower, 1)
+
+    def encode(self, prior: Prior) -> Array:
+        boxed, start, width = self._box()
+        x = jnp.clip(self._space.encode(prior), self._space.lower, self._space.upper)
+        return jnp.where(boxed, jax.scipy.special.logit(jnp.clip((x - start) / width, 1e-6, 1 - 1e-6)), x)
+
+    def decode(self, z: Array) -> Prior:
+        boxed, start, width = self._box()
+        return self._space.decode(jnp.where(boxed, start + width * jax.nn.sigmoid(z), z))
+
+    def limits(self) -> tuple[Array, Array]:
+        boxed = self._box()[0]
+        return jnp.where(boxed, -jnp.inf, self._space.lower), jnp.where(boxed, jnp.inf, self._space.upper)
+
+    def _centres(self) -> Array:
+        return jnp.where(self._box()[0] | self.search.where(lambda c: c.has_units), 0, self.encode(self.search.prior))
+
+    def widths(self) -> Array:
+        is_known = self._box()[0] | self.search.where(lambda c: c.has_units or c.kind == "log")
+        return jnp.where(is_known, 1, 3 * jnp.maximum(abs(self._centres()), jnp.maximum(self.unit, 1)))
+
+    def log_density(self, z: Array) -> Array:
+        offset = (z - self._centres()) / self.widths()
+        logistic = -2 * jnp.logaddexp(offset / 2, -offset / 2)
+        terms = jnp.where(self.search.where(lambda c: c.kind == "log"), logistic, -jnp.log1p(offset**2))
+        terms = jnp.where(self._box()[0], _SHARE_SHAPE * logistic, terms)
+        if self.is_tied:
+            sigma2 = (self.unit * jnp.exp(z[-1])) ** 2
+            terms = terms.at[-1].set(-self.noise_shape * jnp.log(sigma2) - self.noise_rate / sigma2)
+        lower, upper = self.limits()
+        return jnp.where(jnp.all((z >= lower) & (z <= upper)), terms.sum(), -jnp.inf)

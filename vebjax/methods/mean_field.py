@@ -1,0 +1,125 @@
+"""The maximum of the evidence lower bound (8), by coordinate ascent."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from vebjax.data.operators import Operator, Response, operator_of
+from vebjax.methods.fixed_point import Approximation, Cavity, Scheme, with_derivatives
+from vebjax.methods.likelihood import Fields
+from vebjax.methods.solver import improve, solve
+from vebjax.methods.veb import summarize
+from vebjax.numerics.arrays import Array, by_precision, cast, choose, epsilon, take
+from vebjax.priors.base import Fixed, Prior
+from vebjax.priors.search import Bounds, Search
+
+MAX_SWEEPS = 10_000
+
+
+def _cavity(design: Operator, response: Response, means: Array, prior: Prior, sigma2: Array) -> Cavity:
+    image = design.image(means)
+    t = (response.xty - design.product(image) + design.diagonal * means) / sigma2
+    fields = Fields.of(t, design.diagonal / sigma2)
+    freedom = fields.d @ prior.tilt(fields.t, fields.d).var
+    return Cavity(fields, response.residual_square(means, design.energy(means, image)), freedom)
+
+
+MEAN_FIELD = Scheme(_cavity, lambda prior, _, fields: prior.tilt(fields.t, fields.d).mean)
+
+
+class _State(NamedTuple):
+    """The product law after one sweep under `prior` and `sigma2`."""
+
+    prior: Prior
+    sigma2: Array
+    means: Array
+    image: Array
+    t: Array
+    expected_square: Array
+    bound: Array
+
+
+def _sweep(design: Operator, response: Response, prior: Prior, sigma2: Array, means: Array, image: Array) -> _State:
+    law_of, d = prior.laws(), design.diagonal / sigma2
+
+    def update(j: Array, others: Array) -> Array:
+        return law_of(j).tilt((take(response.xty, j) - others) / sigma2, take(d, j))[1].mean
+
+    means, image, others = design.sweep(update, means, image)
+    t = (response.xty - others) / sigma2
+    tilt = prior.tilt(t, d)
+    energy = design.energy(means, image)
+    # Each coordinate's divergence from the prior is t·mean − d·E[b²]/2 − F, and the variances cancel.
+    interaction = (means @ others - (energy - design.diagonal @ means**2) / 2) / sigma2
+    bound = response.null_log_likelihood(sigma2) + tilt.log_norm.sum() + interaction
+    square = response.residual_square(means, energy) + design.diagonal @ tilt.var
+    return _State(prior, sigma2, means, image, t, square, bound)
+
+
+def ascend(
+    search: Search, design: Operator, response: Response, sigma2: Array | None, tolerance: Array
+) -> Approximation:
+    """With every parameter fixed and σ² given, this is the mean-field posterior of Definition 2.2."""
+    noise = response.yty / response.n if sigma2 is None else sigma2
+    prior = search.prior
+    if search.is_global:
+        prior = solve(search, Fields.of(response.xty / noise, design.diagonal / noise)).prior
+
+    def advance(carry: tuple) -> tuple:
+        state, stride, _, steps = carry
+        noise = jnp.where(steps > 0, state.expected_square / response.n, state.sigma2) if sigma2 is None else sigma2
+        prior = state.prior
+        if search.free:
+            # θ's best value for the present fields moves every mean at once, and can overshoot where columns correlate.
+            target = improve(search.starting_at(prior), Fields.of(state.t, design.diagonal / state.sigma2), 4).prior
+            prior = jax.tree.map(lambda old, new: old + stride * (new - old), prior, target)
+        new = _sweep(design, response, prior, noise, state.means, state.image)
+        rose = (new.bound >= state.bound - 64 * epsilon(noise) * (abs(state.bound) + response.yty / noise)) | (
+            stride < 1e-6
+        )
+        change = jnp.max(abs(new.means - state.means) * jnp.sqrt(design.diagonal / noise)) + abs(
+            noise / state.sigma2 - 1
+        )
+        stride = jnp.where(steps == 0, 1, jnp.where(rose, jnp.minimum(1.5 * stride, 1), stride / 4))
+        change = jnp.where((rose & (steps > 0)) | jnp.isnan(new.bound), change, jnp.inf)
+        return choose(rose, new, state), stride, change, steps + 1
+
+    zeros = jnp.zeros_like(response.xty)
+    start = _State(prior, noise, zeros, design.image(zeros), response.xty / noise, response.yty, -jnp.inf * noise)
+    state, _, change, steps = lax.while_loop(
+        lambda carry: (carry[2] > tolerance) & (carry[3] < MAX_SWEEPS), advance, (start, 0 * noise, jnp.inf * noise, 0)
+    )
+    d = design.diagonal / state.sigma2
+    return Approximation(state.prior, state.sigma2, state.t, d, state.bound, change <= tolerance, steps, state.means)
+
+
+@jax.jit
+def _estimate(search: Search, X: Array, y: Array, sigma2: Array | None) -> Approximation:
+    X, response = summarize(X, y)
+    search, sigma2 = cast((search, sigma2), X.dtype)
+    inputs = search, operator_of(X), response, sigma2
+    found = with_derivatives(MEAN_FIELD, *inputs, ascend(*lax.stop_gradient(inputs), by_precision(X, 1e-10, 1e-4)))
+    # The bound is stationary in the means, so one more evaluation carries its derivatives.
+    tilt = found.prior.tilt(found.t, found.d)
+    others = X.T @ (X @ tilt.mean) - inputs[1].diagonal * tilt.mean
+    interaction = tilt.mean @ ((response.xty - others / 2) / found.sigma2 - found.t)
+    return found._replace(log_likelihood=response.null_log_likelihood(found.sigma2) + tilt.log_norm.sum() + interaction)
+
+
+def estimate_mean_field(
+    prior: Prior | type[Prior],
+    X: Array,
+    y: Array,
+    sigma2: Array | None = None,
+    fixed: Fixed = (),
+    bounds: Bounds = None,
+) -> Approximation:
+    """The traceable form of `method="mean_field"`, with no intercept. `sigma2=None` fits σ² on the bound too."""
+    return _estimate(Search.of(prior, fixed, bounds), X, y, sigma2)
+
+
+def elbo(prior: Prior, X: Array, y: Array, sigma2: Array) -> Array:
+    """The mean-field lower bound on log p(y): p times equation (8)."""
+    return estimate_mean_field(prior, X, y, sigma2, fixed=True).log_likelihood

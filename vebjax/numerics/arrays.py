@@ -1,0 +1,98 @@
+"""Types and small array helpers shared by the traceable code."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+# The same code runs on JAX arrays, tracers, NumPy arrays and Python numbers.
+Array: TypeAlias = Any
+Tree = TypeVar("Tree")
+
+
+def float_type(*trees: Any) -> np.dtype:
+    """The floating type that the leaves promote to. Python numbers follow the arrays."""
+    return np.dtype(jnp.result_type(float, *jax.tree.leaves(trees)))
+
+
+def cast(tree: Tree, dtype: np.dtype) -> Tree:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
+
+
+def epsilon(x: Array) -> float:
+    return float(jnp.finfo(float_type(x)).eps)
+
+
+def tiny(x: Array) -> float:
+    """A positive number that is negligible in any units, yet whose square does not underflow."""
+    return float(jnp.finfo(float_type(x)).tiny) ** 0.45
+
+
+def by_precision(x: Array, double: float, single: float) -> float:
+    return double if float_type(x) == np.float64 else single
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def choose(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def rows(tree: Tree, index: Any) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def divide(top: Array, bottom: Array) -> Array:
+    """top / bottom, or 0 with a zero gradient where bottom is not positive."""
+    return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), 0)
+
+
+def take(array: Array, index: Array) -> Array:
+    """array[index] without the negative-index check, which costs as much as the read in a scalar loop."""
+    return lax.dynamic_index_in_dim(array, index, 0, keepdims=False, allow_negative_indices=False)
+
+
+def put(array: Array, index: Array, value: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+
+
+def chunk_size(on_cpu: int) -> int:
+    """Chunks that fit a CPU's cache would leave an accelerator idle."""
+    return on_cpu if jax.default_backend() == "cpu" else 64 * on_cpu
+
+
+def _chunks(arrays: Any, size: int) -> tuple[Any, int]:
+    """Equal chunks of at most `size` rows. The last is filled by repetition, so that one body is compiled."""
+    length = len(jax.tree.leaves(arrays)[0])
+    count = -(-length // size)
+    size = -(-length // count)
+
+    def split(leaf: Array) -> Array:
+        padding = [(0, count * size - length)] + [(0, 0)] * (leaf.ndim - 1)
+        return jnp.pad(leaf, padding, mode="edge").reshape(count, size, *leaf.shape[1:])
+
+    return jax.tree.map(split, arrays), length
+
+
+def map_in_chunks(function: Callable[..., Tree], arrays: tuple, size: int) -> Tree:
+    """`vmap` in bounded memory, in reverse mode too."""
+    if len(jax.tree.leaves(arrays)[0]) <= size:
+        return jax.vmap(function)(*arrays)
+    chunks, length = _chunks(arrays, size)
+    results = lax.map(jax.checkpoint(lambda chunk: jax.vmap(function)(*chunk)), chunks)
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:length], results)
+
+
+def sum_in_chunks(function: Callable[..., Tree], weights: Array, arrays: tuple, size: int) -> Tree:
+    """The total of `function(weights, *arrays)` over chunks. Rows of weight zero must add nothing."""
+    if len(weights) <= size:
+        return function(weights, *arrays)
+    (weights, *chunks), length = _chunks((weights, *arrays), size)
+    weights = jnp.where(jnp.arange(weights.size).reshape(weights.shape) < length, weights, 0)
+    totals = lax.map(jax.checkpoint(lambda chunk: function(*chunk)), (weights, *chunks))
+    return jax.tree.map(lambda leaf: leaf.sum(0), totals)

@@ -1,0 +1,111 @@
+"""Run a function of one problem over many: in bounded memory, on every core, device and process."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from vebjax.numerics.arrays import is_traced, map_in_chunks, rows
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_CPU_CHUNK_ROWS, _CPU_CHUNK_BYTES = 256, 2**24
+_WORKSPACE = 64  # an accelerator's working memory per byte of a problem's input and output, generously
+
+
+def in_parallel(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """`map` on all cores. JAX's settings are per thread, so the caller's are carried over."""
+    items = list(items)
+    x64, matmul = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
+
+    def run(item: Any) -> Any:
+        with jax.enable_x64(x64), jax.default_matmul_precision(matmul):
+            return function(item)
+
+    if len(items) == 1:
+        return [function(items[0])]
+    with ThreadPoolExecutor(CORES) as pool:
+        return list(pool.map(run, items))
+
+
+def _over_rows(function: Callable, lanes: int, shared: tuple, chunk: tuple) -> Any:
+    def one(*problem: Any) -> Any:
+        return function(*shared, *problem)
+
+    return lax.map(lambda problem: one(*problem), chunk) if lanes == 1 else map_in_chunks(one, chunk, lanes)
+
+
+@functools.lru_cache(maxsize=512)
+def _compiled(function: Callable, lanes: int, mesh: Mesh | None) -> Callable:
+    run = functools.partial(_over_rows, function, lanes)
+    if mesh is None:
+        return jax.jit(run)
+    split = PartitionSpec("problems")
+    sharded = jax.shard_map(run, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False)
+    return jax.jit(sharded, out_shardings=NamedSharding(mesh, PartitionSpec()))
+
+
+def _place(tree: Any, mesh: Mesh | None, *axes: str) -> Any:
+    if mesh is None:
+        return jax.device_put(tree)
+    sharding = NamedSharding(mesh, PartitionSpec(*axes))
+    return jax.tree.map(lambda x: jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__), tree)
+
+
+def _rows_per_worker(count: int, workers: int, row_bytes: int) -> int:
+    """A power of two, so that batches of many sizes share a few compiled programs."""
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        most = min(_CPU_CHUNK_ROWS, _CPU_CHUNK_BYTES // row_bytes)
+    else:
+        most = device.memory_stats()["bytes_limit"] // (_WORKSPACE * row_bytes)
+    return 1 << max(min((-(-count // workers) - 1).bit_length(), most.bit_length() - 1), 0)
+
+
+def run_batch(function: Callable, shared: tuple, problems: tuple, lanes: int = 1, row_bytes: int = 1) -> Any:
+    """Stack `function(*shared, *problem)` over the leading axis of `problems`, as NumPy arrays.
+
+    `row_bytes` is the memory that one problem needs, where that is far more than its input.
+    """
+    if is_traced((shared, problems)):
+        return _over_rows(function, lanes, shared, problems)
+    problems = jax.tree.map(np.asarray, problems)
+    count = len(jax.tree.leaves(problems)[0])
+    row_bytes += sum(leaf[:1].nbytes for leaf in jax.tree.leaves(problems))
+    mesh = Mesh(jax.devices(), ("problems",)) if jax.device_count() > 1 and count > 1 else None
+    on_cpu = jax.default_backend() == "cpu"
+    threaded = on_cpu and mesh is None
+    size = _rows_per_worker(count, mesh.size if mesh else CORES if threaded else 1, row_bytes)
+    compiled = _compiled(function, min(lanes, size) if on_cpu else size, mesh)
+    size *= mesh.size if mesh else 1
+    shared = _place(shared, mesh)
+
+    def chunk_at(start: int) -> tuple:
+        if start + size <= count:
+            return rows(problems, slice(start, start + size))
+        return rows(problems, np.minimum(np.arange(start, start + size), count - 1))
+
+    def run(start: int) -> Any:
+        return jax.device_get(compiled(shared, _place(chunk_at(start), mesh, "problems") if mesh else chunk_at(start)))
+
+    starts = range(0, count, size)
+    results = in_parallel(run, starts) if threaded else [run(start) for start in starts]
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
+
+
+def batch(function: Callable, *, lanes: int = 1) -> Callable:
+    """Like `jax.vmap(function)`, but compiled, in bounded memory, and spread over cores, devices and processes.
+
+    Every positional argument is mapped over its leading axis, and the results are NumPy arrays. `lanes` is how many
+    problems a CPU core takes at once: more pays only for matrix products, since lanes wait for the slowest. Keep
+    `function` between calls, as compiled code is cached under it.
+
+    >>> fit_all = vb.batch(lambda t: vb.estimate(vb.SpikeSlab(0.5, 1.0), t, 1.0))
+    >>> fit_all(fields).prior.scale
+    """
+    return lambda *problems: run_batch(function, (), problems, lanes)

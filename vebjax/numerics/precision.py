@@ -1,0 +1,43 @@
+"""Work in a chosen precision without touching JAX's global settings."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+import jax
+import numpy as np
+
+Value = TypeVar("Value")
+
+
+@contextlib.contextmanager
+def precision(dtype: Any) -> Iterator[None]:
+    """Products are at full precision too: GPUs would otherwise round float32 ones to ten bits."""
+    if np.dtype(dtype) not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float64 or float32, got {dtype!r}")
+    with jax.enable_x64(np.dtype(dtype) == np.float64), jax.default_matmul_precision("highest"):
+        yield
+
+
+def current_dtype() -> str:
+    return "float64" if jax.config.jax_enable_x64 else "float32"
+
+
+class Later(Generic[Value]):
+    """A value that is computed when first asked for, in the precision of the moment it was promised."""
+
+    def __init__(self, compute: Callable[[], Value]) -> None:
+        self._compute, self._dtype = compute, current_dtype()
+
+    @classmethod
+    def of(cls, value: Value) -> "Later[Value]":
+        return cls(lambda: value)
+
+    @functools.cached_property
+    def value(self) -> Value:
+        with precision(self._dtype):
+            return self._compute()
+
+    def __reduce__(self) -> tuple:
+        return Later.of, (self.value,)

@@ -1,0 +1,1 @@
+"""Posteriors of a batch of problems, and their summaries."""

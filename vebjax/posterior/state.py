@@ -1,0 +1,217 @@
+"""The posterior of a batch of problems under one method. Every array has the problems on its first axis."""
+
+import dataclasses
+from collections.abc import Callable
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vebjax.methods.likelihood import Fields
+from vebjax.numerics.arrays import rows
+from vebjax.numerics.batching import run_batch
+from vebjax.numerics.precision import Later, current_dtype, precision
+from vebjax.posterior import marginals
+from vebjax.posterior.information import profile_ends
+from vebjax.posterior.marginals import Marginals, Moments
+from vebjax.priors.search import Search
+
+
+class Coupled(NamedTuple):
+    """`tap`'s covariance: v·(I + cXᵀX)⁻¹, where XᵀX has these eigenvectors and eigenvalues."""
+
+    vectors: np.ndarray
+    values: np.ndarray
+    c: np.ndarray
+    v: np.ndarray
+
+    def root(self, problem: int, vectors: np.ndarray) -> np.ndarray:
+        """Each row times the symmetric square root of the covariance."""
+        shrink = 1 - 1 / np.sqrt(1 + self.c[problem] * self.values)
+        return np.sqrt(self.v[problem]) * (vectors - (vectors @ self.vectors * shrink) @ self.vectors.T)
+
+    def sd(self, problem: int) -> np.ndarray:
+        squares = self.vectors**2
+        outside = np.maximum(1 - squares.sum(1), 0)
+        return np.sqrt(self.v[problem] * (outside + squares @ (1 / (1 + self.c[problem] * self.values))))
+
+
+class Draws(NamedTuple):
+    """A sampler's draws, (problems, draws, ...), and the worst of its diagnostics."""
+
+    beta: np.ndarray
+    theta: np.ndarray
+    sigma2: np.ndarray
+    r_hat: np.ndarray
+    effective_size: np.ndarray
+
+
+class Profile(NamedTuple):
+    """Fields whose likelihood gives intervals for θ, once its curvature is divided by `inflation`."""
+
+    t: np.ndarray
+    d: np.ndarray
+    inflation: Later[np.ndarray]
+
+
+def normal_quantile(level: float) -> float:
+    """The half-width, in standard deviations, of a central interval."""
+    return NormalDist().inv_cdf((1 + level) / 2)
+
+
+def seeds(seed: int, streams: Any, purpose: int) -> np.ndarray:
+    """Data for one JAX key a stream."""
+    return np.stack([np.random.SeedSequence((seed, int(s), purpose)).generate_state(2) for s in streams])
+
+
+def _profile(search: Search, parameters: dict, t: np.ndarray, d: np.ndarray, roots: np.ndarray) -> np.ndarray:
+    return profile_ends(search.holding(parameters), Fields.of(t, d), roots)
+
+
+@dataclasses.dataclass
+class Posterior:
+    """Costly parts are computed when first asked for.
+
+    `covariance` is that of θ̂, with an infinite variance where the data say nothing. The prior's uncertainty adds
+    ‖loadings·q‖² to the variance of qᵀβ. `explained` holds draws of the share of variance explained.
+    """
+
+    method: str
+    search: Search
+    parameters: dict[str, np.ndarray]
+    sigma2: np.ndarray | None
+    converged: np.ndarray
+    steps: np.ndarray
+    log_likelihood: np.ndarray | None
+    has_signal: np.ndarray
+    marginals: Later[Marginals]
+    covariance: Later[np.ndarray]
+    loadings: Later[np.ndarray]
+    explained: Later[np.ndarray] | None = None
+    profile: Profile | None = None
+    coupled: Coupled | None = None
+    draws: Draws | None = None
+    twins: np.ndarray | None = None  # for each column, the first that is identical to it
+    reason: str = ""
+    dtype: str = dataclasses.field(default_factory=current_dtype)
+    moments: Later[Moments] = None  # type: ignore[assignment]
+    signs: Later[tuple[np.ndarray, np.ndarray]] = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        self.moments = self.moments or Later(self._moments)
+        self.signs = self.signs or Later(lambda: tuple(map(self._shared, self._over_marginals(marginals.signs))))  # type: ignore[arg-type,return-value]
+
+    def __len__(self) -> int:
+        return len(self.converged)
+
+    def _over_marginals(self, function: Callable, *each: np.ndarray, shared: tuple = (), row_bytes: int = 1) -> Any:
+        with precision(self.dtype):
+            return run_batch(function, (self.search.prior, *shared), (self.marginals.value, *each), row_bytes=row_bytes)
+
+    def _shared(self, values: np.ndarray) -> np.ndarray:
+        """Identical columns have identical posteriors, so their Monte Carlo estimates are pooled."""
+        if self.twins is None:
+            return values
+        totals = np.stack([np.bincount(self.twins, row) for row in values])
+        return totals[:, self.twins] / np.bincount(self.twins)[self.twins]
+
+    def _moments(self) -> Moments:
+        mean, var, null = self._over_marginals(marginals.moments)
+        pooled = self._shared(mean)
+        return Moments(
+            pooled, var if self.twins is None else self._shared(var + (mean - pooled) ** 2), self._shared(null)
+        )
+
+    def coef_interval(self, level: float) -> np.ndarray:
+        """(problems, 2, p)."""
+        levels = np.array([1 - level, 1 + level]) / 2
+        if self.draws is not None:
+            return np.quantile(self.draws.beta, levels, axis=1, method="inverted_cdf").swapaxes(0, 1).astype(float)
+        return self._over_marginals(marginals.quantiles, np.broadcast_to(levels[:, None], (len(self), 2, 1)))
+
+    def sample(self, count: int, seed: int, streams: np.ndarray) -> np.ndarray:
+        """(problems, count, p)."""
+        if self.draws is not None:
+            picks = np.resize(np.random.default_rng(seed).permutation(self.draws.beta.shape[1]), count)
+            return self.draws.beta[:, picks].astype(float)
+        p = self.marginals.value.t.shape[-1]
+        if self.coupled is None:
+            keys = seeds(seed, streams, 0)
+            return self._over_marginals(
+                marginals.independent_draws, keys, shared=(np.zeros(count),), row_bytes=8 * count * p
+            )
+        from scipy.special import ndtr
+
+        # A Gaussian copula: the tilted marginals, with the correlations of the Gaussian approximation.
+        normals = [np.random.default_rng((seed, s)).standard_normal((count, p)) for s in streams]
+        scores = np.stack([self.coupled.root(r, z) / self.coupled.sd(r) for r, z in enumerate(normals)])
+        return self._over_marginals(marginals.quantiles, ndtr(scores.clip(-5, 5)))
+
+    def projection_variance(self, q: np.ndarray, adjusted: bool) -> np.ndarray:
+        """(problems, m): the variance of each row of q times β."""
+        if self.draws is not None:
+            total = (self.draws.beta @ q.T).var(axis=1)
+            return total if adjusted else np.maximum(total - np.sum((self.loadings.value @ q.T) ** 2, axis=1), 0)
+        var = self.moments.value.var
+        if self.coupled is None:
+            plugin = var @ (q * q).T
+        else:
+            rooted = (self.coupled.root(r, q * np.sqrt(var[r]) / self.coupled.sd(r)) for r in range(len(self)))
+            plugin = np.stack([np.sum(each**2, axis=1) for each in rooted])
+        return plugin + np.sum((self.loadings.value @ q.T) ** 2, axis=1) if adjusted else plugin
+
+    def interval(self, q: np.ndarray, level: float, adjusted: bool) -> np.ndarray:
+        """(problems, 2, m)."""
+        centre = self.moments.value.mean @ q.T
+        if self.draws is not None and adjusted:
+            values = self.draws.beta @ q.T
+            ends = np.quantile(values, [(1 - level) / 2, (1 + level) / 2], axis=1, method="inverted_cdf")
+            return ends.swapaxes(0, 1)
+        half = normal_quantile(level) * np.sqrt(self.projection_variance(q, adjusted))
+        return np.stack([centre - half, centre + half], axis=1)
+
+    def stderr(self) -> dict[str, np.ndarray]:
+        """For each free parameter, in its own shape."""
+        if not self.search.free:
+            return {}
+        covariance, owners, errors = self.covariance.value, np.array(self.search.owners), {}
+        for name in self.search.free:
+            block = covariance[:, owners == name][:, :, owners == name]
+            variances = np.diagonal(block, axis1=1, axis2=2)
+            if self.search.prior.constraints[name].kind == "simplex":
+                variances = np.column_stack([variances, block.sum(axis=(1, 2))])
+            errors[name] = np.sqrt(np.maximum(variances, 0)).reshape(self.parameters[name].shape)
+        return errors
+
+    def conf_int(self, level: float) -> dict[str, np.ndarray]:
+        """For each free parameter, (problems, 2, ...): posterior quantiles, likelihood-ratio or Wald intervals."""
+        z, owners, ends = normal_quantile(level), np.array(self.search.owners), None
+        if self.draws is not None:
+            theta = self.draws.theta
+            ends = np.quantile(theta, [(1 - level) / 2, (1 + level) / 2], axis=1).swapaxes(0, 1)
+            centre = np.median(theta, axis=1, keepdims=True)
+            widening = np.sqrt(
+                np.diagonal(self.covariance.value, axis1=1, axis2=2) / np.maximum(theta.var(axis=1), 1e-300)
+            )
+            ends = centre + (ends - centre) * widening[:, None]
+        elif self.profile is not None and len(owners):
+            t, d, inflation = self.profile
+            with precision(self.dtype):
+                ends = run_batch(_profile, (self.search,), (self.parameters, t, d, z * np.sqrt(inflation.value)))
+        intervals = {}
+        for name, error in self.stderr().items():
+            constraint, value = self.search.prior.constraints[name], self.parameters[name][:, None]
+            half = z * np.stack([-error, error], axis=1)
+            if ends is not None and constraint.kind != "simplex":
+                interval = ends[:, :, owners == name].reshape(half.shape)
+            elif constraint.open_below:
+                with np.errstate(over="ignore", divide="ignore"):
+                    interval = constraint.low + (value - constraint.low) * np.exp(half / (value - constraint.low))
+            else:
+                interval = value + half
+            low, high = self.search.bounds.get(name, (-np.inf, np.inf))
+            intervals[name] = np.clip(interval, np.maximum(low, constraint.low), np.minimum(high, constraint.high))
+        return intervals
+
+    def prior_of(self, problem: int) -> Any:
+        return self.search.prior.replace(**rows(self.parameters, problem))

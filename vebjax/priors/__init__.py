@@ -1,0 +1,1 @@
+"""Prior families: named parameters, and the law that they describe."""

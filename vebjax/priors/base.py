@@ -1,0 +1,205 @@
+"""What every prior family shares."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from vebjax.laws.mixture import Mixture
+from vebjax.numerics.arrays import Array, cast, chunk_size, float_type, is_traced, map_in_chunks
+from vebjax.priors.constraints import Constraint
+from vebjax.priors.sketch import Sketch
+
+Fixed = bool | str | tuple[str, ...] | list[str]
+_CHUNK_NODES = 2**18
+
+
+class Tilt(NamedTuple):
+    """F = log ∫ exp(tb − db²/2) dμ(b), and the moments of the law that is reweighted by that integrand."""
+
+    log_norm: Array
+    mean: Array
+    var: Array
+
+
+def tilt_of(law: Mixture, t: Array, d: Array) -> Tilt:
+    log_norm, tilted = law.tilt(t, d)
+    return Tilt(log_norm, tilted.mean, tilted.var)
+
+
+def noise(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Array, Array]:
+    """The random numbers that `Mixture.draw` takes."""
+    first, second = jax.random.split(key)
+    return jax.random.uniform(first, shape, dtype), jax.random.normal(second, shape, dtype)
+
+
+class Prior:
+    """A law for the coefficients, with named parameters. A family gives `CONSTRAINTS`, `law` and `starts`."""
+
+    CONSTRAINTS: ClassVar[dict[str, Constraint]]
+    ALWAYS_FIXED: ClassVar[tuple[str, ...]] = ()
+    DEFAULT_BOUNDS: ClassVar[dict[str, tuple[float, float]]] = {}
+    IS_SYMMETRIC: ClassVar[bool] = True  # about zero, whatever the parameters
+
+    def __post_init__(self) -> None:
+        for name, value in self.parameters().items():
+            if isinstance(value, list | tuple) and name in self.__dict__:
+                object.__setattr__(self, name, jnp.asarray(value) if is_traced(value) else np.asarray(value, float))
+
+    def law(self) -> Mixture:
+        raise NotImplementedError
+
+    @classmethod
+    def starts(cls, sketch: Sketch) -> Self:
+        """Starting points for a global search, along the first axis of every parameter."""
+        raise NotImplementedError
+
+    @property
+    def constraints(self) -> dict[str, Constraint]:
+        return self.CONSTRAINTS
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def has_null(self) -> bool:
+        """Whether the law has an atom at zero."""
+        return "null_weight" in self.constraints
+
+    @property
+    def cost(self) -> int:
+        """Roughly how many numbers one tilt holds."""
+        return 2
+
+    @property
+    def coefficients(self) -> int | None:
+        """How many coefficients the prior describes, if each has its own law."""
+        return None
+
+    def laws(self) -> Callable[[Array], Mixture]:
+        """The law of each coefficient by its index. Shared work is done once, outside the caller's loop."""
+        law = self.law()
+        return lambda _: law
+
+    def refined(self) -> Self | None:
+        """The same prior with a finer quadrature rule, or None if its tilt is exact."""
+        return None
+
+    def for_sampling(self) -> "Prior":
+        """A prior with the same law, or very nearly, whose tilt is cheap to draw from."""
+        return self
+
+    def parameters(self) -> dict[str, Array]:
+        return {name: getattr(self, name) for name in self.constraints}
+
+    def replace(self, **parameters: Array) -> Self:
+        return dataclasses.replace(self, **parameters)  # type: ignore[type-var]
+
+    def validate(self) -> None:
+        """Raise if a concrete parameter is out of range."""
+        for name, value in self.parameters().items():
+            if problem := self.constraints[name].problem_with(value):
+                raise ValueError(f"{self.name}: {name} {problem}, got {value}")
+        if type(self).__dict__.get("CONSTRAINTS") and len({np.shape(v) for v in self.parameters().values()}) > 1:
+            raise ValueError(f"{self.name}: {', '.join(self.constraints)} must have one entry per component")
+
+    def free_names(self, fixed: Fixed = ()) -> tuple[str, ...]:
+        if isinstance(fixed, bool):
+            fixed = tuple(self.constraints) if fixed else ()
+        held = (fixed,) if isinstance(fixed, str) else tuple(fixed)
+        if unknown := [name for name in held if name not in self.constraints]:
+            raise ValueError(f"{self.name} has no parameter {unknown[0]!r}; it has {', '.join(self.constraints)}")
+        return tuple(name for name in self.constraints if name not in held + self.ALWAYS_FIXED)
+
+    def theta(self, fixed: Fixed = ()) -> Array:
+        """The parameters that are not fixed, as one vector in constructor order."""
+        values = cast(self.parameters(), float_type(self))
+        parts = [self.constraints[name].free_part(values[name]) for name in self.free_names(fixed)]
+        return jnp.concatenate([jnp.zeros(0, float_type(self)), *parts])
+
+    def split(self, vector: Array, fixed: Fixed = ()) -> dict[str, Array]:
+        """The stretch of a vector like θ that belongs to each free parameter."""
+        pieces, start = {}, 0
+        for name in self.free_names(fixed):
+            size = np.size(getattr(self, name)) - (self.constraints[name].kind == "simplex")
+            pieces[name], start = vector[start : start + size], start + size
+        return pieces
+
+    def with_theta(self, theta: Array, fixed: Fixed = ()) -> Self:
+        pieces = self.split(theta, fixed).items()
+        return self.replace(**{name: self.constraints[name].complete(x, getattr(self, name)) for name, x in pieces})
+
+    def map(self, function: Callable[..., Any], *arrays: Array) -> Any:
+        """`function(law, *scalars)` over arrays that broadcast with each other and with the parameters."""
+        prior, arrays = cast((self, arrays), float_type(self, arrays))
+        index = jnp.arange(self.coefficients) if self.coefficients else jnp.zeros((), int)
+        own = {name: value.ndim - self.constraints[name].rank for name, value in prior.parameters().items()}
+        varying = {name: value for name, value in prior.parameters().items() if own[name]}
+        leading = [value.shape[: own[name]] for name, value in varying.items()]
+        shape = jnp.broadcast_shapes(index.shape, *leading, *(array.shape for array in arrays))
+
+        def flatten(array: Array, axes: int) -> Array:
+            return jnp.broadcast_to(array, shape + array.shape[axes:]).reshape(-1, *array.shape[axes:])
+
+        def one(parameters: dict, index: Array, *scalars: Array) -> Any:
+            return function(prior.replace(**parameters).laws()(index), *scalars)
+
+        flat = [flatten(array, array.ndim) for array in (index, *arrays)]
+        parameters = {name: flatten(value, own[name]) for name, value in varying.items()}
+        results = map_in_chunks(one, (parameters, *flat), self.chunk)
+        return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), results)
+
+    @property
+    def chunk(self) -> int:
+        """How many coordinates to tilt at once."""
+        return max(chunk_size(_CHUNK_NODES) // self.cost, 1)
+
+    @jax.jit
+    def tilt(self, t: Array, d: Array) -> Tilt:
+        """The posterior of b after an observation t/d with precision d ≥ 0."""
+        return self.map(tilt_of, t, d)
+
+    @jax.jit
+    def log_prob(self, b: Array) -> Array:
+        """ℓ(θ; b), with respect to counting measure on the atoms and length elsewhere."""
+        return self.map(Mixture.log_prob, b)
+
+    @jax.jit
+    def cdf(self, b: Array) -> Array:
+        return self.map(Mixture.cdf, b)
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def moment(self, k: int) -> Array:
+        """E[Bᵏ]. One that does not exist is infinite for even k, and NaN for odd k."""
+        return self.map(lambda law: law.moment(k) + jnp.zeros((), float_type(self)))
+
+    def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> Array:
+        shape = (shape,) if isinstance(shape, int) else tuple(shape)
+        leading = [jnp.shape(v)[: jnp.ndim(v) - self.constraints[n].rank] for n, v in self.parameters().items()]
+        shape = jnp.broadcast_shapes(shape, *leading, (self.coefficients,) if self.coefficients else ())
+        return self._sample(key, shape)
+
+    @functools.partial(jax.jit, static_argnums=2)
+    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
+        return self.map(Mixture.draw, *noise(key, shape, float_type(self)))
+
+    def score(self, b: Array, fixed: Fixed = ()) -> Array:
+        """∇ℓ(θ; b), with θ on a new last axis."""
+        return jax.jacfwd(lambda theta: self.with_theta(theta, fixed).log_prob(b))(self.theta(fixed))
+
+    def hessian(self, b: Array, fixed: Fixed = ()) -> Array:
+        """∇²ℓ(θ; b), with θ on two new last axes."""
+        return jax.jacfwd(lambda theta: self.with_theta(theta, fixed).score(b, fixed))(self.theta(fixed))
+
+    def __repr__(self) -> str:
+        def show(value: Any) -> str:
+            if not isinstance(value, np.ndarray | np.generic | jax.Array) or is_traced(value):
+                return repr(value)
+            return np.array2string(np.asarray(value), separator=", ", threshold=8, formatter={"all": "{:.4g}".format})
+
+        return f"{self.name}({', '.join(f'{name}={show(value)}' for name, value in self.parameters().items())})"

@@ -1,0 +1,31 @@
+from typing import Self
+
+import jax.numpy as jnp
+
+from vebjax.laws.gaussian import Atom, Zero
+from vebjax.laws.mixture import Mixture
+from vebjax.numerics.arrays import Array
+from vebjax.numerics.pytrees import pytree
+from vebjax.priors.base import Prior
+from vebjax.priors.constraints import PROBABILITY
+from vebjax.priors.sketch import Sketch
+
+
+@pytree
+class Bernoulli(Prior):
+    """One with probability `prob`, and otherwise zero."""
+
+    prob: Array
+    CONSTRAINTS = {"prob": PROBABILITY}
+    IS_SYMMETRIC = False
+
+    def law(self) -> Mixture:
+        return Mixture((1 - self.prob, Zero()), (self.prob, Atom(1.0)))
+
+    @classmethod
+    def starts(cls, sketch: Sketch) -> Self:
+        return cls(jnp.clip(sketch.mean, 0.05, 0.95)[None])  # the likelihood is concave
+
+    @property
+    def has_null(self) -> bool:
+        return True

@@ -1,0 +1,111 @@
+"""What values a parameter may take, and the coordinates in which it is searched."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from vebjax.numerics.arrays import Array, divide, tiny
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A range of values.
+
+    `kind` sets the search coordinates: the value itself, its log above `low`, or stick-breaking shares.
+    `has_units` marks a parameter in the units of β. `rank` counts the parameter's own axes.
+    """
+
+    kind: Literal["linear", "log", "simplex"] = "linear"
+    low: float = -math.inf
+    high: float = math.inf
+    has_units: bool = False
+    open_below: bool = False
+    rank: int = 0
+
+    def vector(self) -> "Constraint":
+        return replace(self, rank=1)
+
+    def problem_with(self, value: Array) -> str | None:
+        """Why a concrete value is not allowed, or None."""
+        value = np.asarray(value, float)
+        if value.ndim != self.rank:
+            return "must be a single number" if self.rank == 0 else f"must have {self.rank} axes, not {value.ndim}"
+        if not np.isfinite(value).all():
+            return "must be finite"
+        if (value < self.low).any() or (value > self.high).any() or (self.open_below and (value == self.low).any()):
+            return f"must lie in {'(' if self.open_below else '['}{self.low:g}, {self.high:g}]"
+        if self.kind == "simplex" and abs(value.sum() - 1) > 1e-6:
+            return "must sum to 1"
+        return None
+
+    def free_part(self, value: Array) -> Array:
+        """The entries that count as parameters: weights on a simplex count as their first K − 1."""
+        return value[:-1] if self.kind == "simplex" else jnp.ravel(value)
+
+    def complete(self, entries: Array, like: Array) -> Array:
+        if self.kind == "simplex":
+            # Rounding must not make the last weight negative, and must not cost it its derivative.
+            last = 1 - entries.sum()
+            return jnp.append(entries, last - lax.stop_gradient(jnp.minimum(last, 0)))
+        return entries.reshape(jnp.shape(like))
+
+    def encode(self, value: Array, unit: Array) -> Array:
+        if self.kind == "simplex":
+            return divide(value, jnp.cumsum(value[::-1])[::-1])[:-1]
+        value = jnp.ravel(value) / (unit if self.has_units else 1)
+        return jnp.log(jnp.maximum(value - self.low, tiny(value))) if self.kind == "log" else value
+
+    def decode(self, x: Array, unit: Array, like: Array) -> Array:
+        if self.kind == "simplex":
+            return jnp.append(x, 1) * jnp.cumprod(jnp.append(1, 1 - x))
+        value = self.low + jnp.exp(x) if self.kind == "log" else x
+        return (value * (unit if self.has_units else 1)).reshape(jnp.shape(like))
+
+
+REAL = Constraint()
+POSITIVE = Constraint("log", 0.0, open_below=True)
+PROBABILITY = Constraint("linear", 0.0, 1.0)
+SIMPLEX = Constraint("simplex", 0.0, 1.0, rank=1)
+LOCATION = Constraint(has_units=True)
+SCALE = Constraint("log", 0.0, has_units=True, open_below=True)
+MAGNITUDE = Constraint("log", 0.0, has_units=True)
+
+_NAMED = {
+    "real": REAL,
+    "positive": POSITIVE,
+    "probability": PROBABILITY,
+    "unit_interval": PROBABILITY,
+    "simplex": SIMPLEX,
+    "location": LOCATION,
+    "scale": SCALE,
+}
+
+
+def interval_of(description: Any) -> tuple[Any, Any]:
+    """The ends of a range given as a name, a pair or a numpyro constraint."""
+    if isinstance(description, str):
+        if description not in _NAMED:
+            raise ValueError(f"unknown constraint {description!r}: use (low, high) or one of {', '.join(_NAMED)}")
+        return _NAMED[description].low, _NAMED[description].high
+    if isinstance(description, tuple | list):
+        low, high = description
+        return -math.inf if low is None else low, math.inf if high is None else high
+    description = getattr(description, "base_constraint", description)
+    return getattr(description, "lower_bound", -math.inf), getattr(description, "upper_bound", math.inf)
+
+
+def as_constraint(description: Any) -> Constraint:
+    if isinstance(description, Constraint):
+        return description
+    low, high = (float(end) for end in interval_of(description))
+    if isinstance(description, str):
+        return _NAMED[description]
+    if "simplex" in type(description).__name__.lower():
+        return SIMPLEX
+    if math.isfinite(low) and not math.isfinite(high):
+        return Constraint("log", low, open_below=True)
+    return Constraint("linear", low, high)

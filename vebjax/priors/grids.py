@@ -1,0 +1,88 @@
+"""Nonparametric families: many fixed components, of which only the weights are fitted."""
+
+from typing import Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from vebjax.laws.gaussian import Atom, Gaussian
+from vebjax.laws.mixture import Mixture
+from vebjax.numerics.arrays import Array
+from vebjax.numerics.pytrees import pytree
+from vebjax.priors.base import Prior
+from vebjax.priors.constraints import LOCATION, MAGNITUDE, SIMPLEX
+from vebjax.priors.sketch import Sketch
+
+SCALES = 48
+POINTS = 160
+
+
+class Grid(Prior):
+    weights: Array
+
+    @property
+    def grid(self) -> Array:
+        return getattr(self, self.ALWAYS_FIXED[0])
+
+    @property
+    def cost(self) -> int:
+        return np.shape(self.weights)[-1]
+
+    @property
+    def has_null(self) -> bool:
+        return bool(np.any(np.asarray(self.grid) == 0))
+
+    @classmethod
+    def _on(cls, grid: Array) -> Self:
+        return cls(jnp.full_like(grid, 1 / len(grid))[None], grid[None])  # type: ignore[call-arg]
+
+
+@pytree
+class ScaleMixture(Grid):
+    """Σₖ weights[k]·N(0, scales[k]²), as in adaptive shrinkage. A scale of zero is a point mass.
+
+    As a class it has 48 scales from zero to past the largest observation.
+    """
+
+    weights: Array
+    scales: Array
+    CONSTRAINTS = {"weights": SIMPLEX, "scales": MAGNITUDE.vector()}
+    ALWAYS_FIXED = ("scales",)
+
+    def law(self) -> Mixture:
+        return Mixture((self.weights, Gaussian(0.0, self.scales**2)))
+
+    @classmethod
+    def starts(cls, sketch: Sketch) -> Self:
+        # Even steps in the log of the observed variance, the scale on which the data tell components apart.
+        floor = sketch.least_error
+        growth = jnp.linspace(0, jnp.log1p((2 * sketch.reach / floor) ** 2), SCALES)
+        return cls._on(floor * jnp.sqrt(jnp.expm1(growth)))
+
+
+@pytree
+class Discrete(Grid):
+    """Σₖ weights[k]·δ(points[k]): the nonparametric maximum likelihood prior.
+
+    As a class it has 160 points, one of them zero, that span the observations and skip the gaps between them.
+    """
+
+    weights: Array
+    points: Array
+    CONSTRAINTS = {"weights": SIMPLEX, "points": LOCATION.vector()}
+    ALWAYS_FIXED = ("points",)
+    IS_SYMMETRIC = False
+
+    def law(self) -> Mixture:
+        return Mixture((self.weights, Atom(self.points)))
+
+    @classmethod
+    def starts(cls, sketch: Sketch) -> Self:
+        x = jnp.sort(jnp.where(sketch.seen > 0, sketch.x, sketch.mean))
+        path = jnp.cumsum(jnp.append(0, jnp.minimum(jnp.diff(x), sketch.error)))
+        stops = jnp.linspace(0, path[-1], POINTS - 1)
+        between = jnp.interp(stops, path, x)
+        after = jnp.clip(jnp.searchsorted(path, stops), 1, len(x) - 1)
+        # A point that falls in a wide gap moves to within half a standard error of its nearer side.
+        left, right = x[after - 1] + stops - path[after - 1], x[after] + stops - path[after]
+        return cls._on(jnp.sort(jnp.append(jnp.where(between < (left + right) / 2, left, right), 0)))

@@ -1,0 +1,38 @@
+import math
+from typing import Self
+
+import jax.numpy as jnp
+
+from vebjax.laws.mixture import Mixture
+from vebjax.laws.quadrature import Density, Support
+from vebjax.numerics.arrays import Array
+from vebjax.numerics.special import scaled_exp1
+from vebjax.numerics.pytrees import pytree
+from vebjax.priors.base import Prior
+from vebjax.priors.constraints import SCALE
+from vebjax.priors.integrated import Integrated, NormalScales
+from vebjax.priors.sketch import Sketch
+
+
+@pytree
+class Horseshoe(Integrated):
+    """N(0, scale²λ²) with λ half-Cauchy: a pole at zero, and Cauchy tails."""
+
+    scale: Array
+    CONSTRAINTS = {"scale": SCALE}
+
+    def law(self) -> Mixture:
+        constant = jnp.log(self.scale) + math.log(2 * math.pi**3) / 2
+
+        def log_density(b: Array) -> Array:
+            return jnp.log(scaled_exp1((b / self.scale) ** 2 / 2)) - constant
+
+        return Mixture((1.0, Density(log_density, Support.around(jnp.zeros_like(self.scale)), self.rule, True)))
+
+    def for_sampling(self) -> Prior:
+        log_scales = jnp.linspace(-8, 17, 56, dtype=jnp.result_type(self.scale))
+        return NormalScales.of(jnp.zeros_like(self.scale), self.scale, log_scales, -jnp.log(jnp.cosh(log_scales)))
+
+    @classmethod
+    def starts(cls, sketch: Sketch) -> Self:
+        return cls(sketch.robust()[1][None] / 2)

@@ -1,0 +1,48 @@
+"""Families that are tilted by quadrature."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from vebjax.laws.gaussian import Gaussian
+from vebjax.laws.mixture import Mixture
+from vebjax.laws.quadrature import GaussLegendre, Rule
+from vebjax.numerics.arrays import Array
+from vebjax.numerics.pytrees import STATIC, pytree
+from vebjax.priors.base import Prior
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Integrated(Prior):
+    rule: Rule = dataclasses.field(default=GaussLegendre(), kw_only=True, metadata=STATIC)
+
+    @property
+    def cost(self) -> int:
+        return self.rule.nodes
+
+    def refined(self) -> Self:
+        return dataclasses.replace(self, rule=self.rule.finer())
+
+
+@pytree
+class NormalScales(Prior):
+    """A continuous scale mixture of normals, with its log scale on a grid: the sampler's form of a heavy tail."""
+
+    loc: Array
+    weights: Array
+    scales: Array
+    CONSTRAINTS = {}
+
+    @classmethod
+    def of(cls, loc: Array, scale: Array, log_scales: Array, log_density: Array) -> Self:
+        """By the trapezoid rule on any smooth, increasing grid."""
+        return cls(loc, jax.nn.softmax(log_density + jnp.log(jnp.gradient(log_scales))), scale * jnp.exp(log_scales))
+
+    def law(self) -> Mixture:
+        return Mixture((self.weights, Gaussian(self.loc, self.scales**2)))
+
+    @property
+    def cost(self) -> int:
+        return self.weights.shape[-1]

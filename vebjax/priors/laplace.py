@@ -1,0 +1,50 @@
+from typing import Self
+
+from vebjax.laws.exponential import Exponential
+from vebjax.laws.gaussian import Zero
+from vebjax.laws.mixture import Mixture
+from vebjax.numerics.arrays import Array
+from vebjax.numerics.pytrees import pytree
+from vebjax.priors.base import Prior
+from vebjax.priors.constraints import LOCATION, PROBABILITY, SCALE
+from vebjax.priors.location_scale import location_scale_starts
+from vebjax.priors.sketch import Sketch
+from vebjax.priors.spike_slab import sparse_starts
+
+
+def _sides(weight: Array, loc: Array, scale: Array) -> list[tuple[Array, Exponential]]:
+    return [(weight / 2, Exponential(loc, sign, scale)) for sign in (-1, 1)]
+
+
+@pytree
+class Laplace(Prior):
+    """The density exp(−|b − loc|/scale) / (2·scale)."""
+
+    loc: Array
+    scale: Array
+    CONSTRAINTS = {"loc": LOCATION, "scale": SCALE}
+    IS_SYMMETRIC = False
+
+    def law(self) -> Mixture:
+        return Mixture(*_sides(1.0, self.loc, self.scale))
+
+    @classmethod
+    def starts(cls, sketch: Sketch) -> Self:
+        return cls(*location_scale_starts(sketch))
+
+
+@pytree
+class SpikeLaplace(Prior):
+    """null_weight·δ₀ + (1 − null_weight)·Laplace(0, scale)."""
+
+    null_weight: Array
+    scale: Array
+    CONSTRAINTS = {"null_weight": PROBABILITY, "scale": SCALE}
+
+    def law(self) -> Mixture:
+        return Mixture((self.null_weight, Zero()), *_sides(1 - self.null_weight, 0.0, self.scale))
+
+    @classmethod
+    def starts(cls, sketch: Sketch) -> Self:
+        null_weights, sds = sparse_starts(sketch)
+        return cls(null_weights, sds / 2**0.5)

@@ -1,0 +1,34 @@
+from typing import Self
+
+import jax.numpy as jnp
+
+from vebjax.laws.gaussian import Gaussian, Zero
+from vebjax.laws.mixture import Mixture
+from vebjax.numerics.arrays import Array
+from vebjax.numerics.pytrees import pytree
+from vebjax.priors.base import Prior
+from vebjax.priors.constraints import PROBABILITY, SCALE
+from vebjax.priors.sketch import Sketch
+
+
+def sparse_starts(sketch: Sketch) -> tuple[Array, Array]:
+    """Null weights and slab SDs that share the data's variance, from all effects small to one large."""
+    spread = sketch.spread(0.0)
+    sds = jnp.geomspace(spread / 2, jnp.maximum(sketch.reach, 2 * spread), 5)
+    return 1 - jnp.clip((spread / sds) ** 2, 0.2 / (sketch.size + 1), 0.9), sds
+
+
+@pytree
+class SpikeSlab(Prior):
+    """null_weight·δ₀ + (1 − null_weight)·N(0, scale²)."""
+
+    null_weight: Array
+    scale: Array
+    CONSTRAINTS = {"null_weight": PROBABILITY, "scale": SCALE}
+
+    def law(self) -> Mixture:
+        return Mixture((self.null_weight, Zero()), (1 - self.null_weight, Gaussian(0.0, self.scale**2)))
+
+    @classmethod
+    def starts(cls, sketch: Sketch) -> Self:
+        return cls(*sparse_starts(sketch))

@@ -1,0 +1,29 @@
+from typing import Self
+
+import jax.numpy as jnp
+
+from vebjax.laws.gaussian import Gaussian
+from vebjax.laws.mixture import Mixture
+from vebjax.numerics.arrays import Array
+from vebjax.numerics.pytrees import pytree
+from vebjax.priors.base import Prior
+from vebjax.priors.constraints import MAGNITUDE, SCALE
+from vebjax.priors.sketch import Sketch
+
+
+@pytree
+class SymmetricMixture(Prior):
+    """½N(mean, scale²) + ½N(−mean, scale²), with mean ≥ 0."""
+
+    mean: Array
+    scale: Array
+    CONSTRAINTS = {"mean": MAGNITUDE, "scale": SCALE}
+
+    def law(self) -> Mixture:
+        return Mixture((0.5, Gaussian(self.mean, self.scale**2)), (0.5, Gaussian(-self.mean, self.scale**2)))
+
+    @classmethod
+    def starts(cls, sketch: Sketch) -> Self:
+        spread = sketch.spread(0.0)
+        shares = jnp.asarray([0.1, 0.6, 0.95], spread.dtype)
+        return cls(spread * jnp.sqrt(shares), spread * jnp.sqrt(1 - shares))

@@ -1,0 +1,1 @@
+"""The population quantities of the mean-field paper."""

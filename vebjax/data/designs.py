@@ -32,7 +32,7 @@ class LeastSquares(NamedTuple):
 
 def _padded(size: int) -> int:
     """Round up by at most a quarter, so that cross-validation folds share compiled code."""
-    step = max(1 << max(size.bit_length() - 3, 0), 32)
+    step = max(1 << max(size.bit_length() - 3, 0), 16)
     return -(-size // step) * step
 
 
@@ -69,6 +69,11 @@ class Design:
         require_memory(5 * self.p**2, f"the eigendecomposition of {self.p} columns")
         values, vectors = np.linalg.eigh(self.gram)
         return Spectrum.of(vectors, np.where(values > 1e-14 * values[-1], values, 0))
+
+    def factor(self, rank: float) -> np.ndarray:
+        """F with orthogonal rows and FᵀF = XᵀX, for a design of at most that rank."""
+        top = np.argsort(-self.spectrum.values)[: _padded(int(rank))]
+        return np.ascontiguousarray((self.spectrum.vectors[:, top] * np.sqrt(self.spectrum.values[top])).T)
 
     def eigen(self, vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The positive eigenvalues of XᵀX, and a vector's coordinates along their eigenvectors."""

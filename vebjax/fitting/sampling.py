@@ -13,7 +13,8 @@ from vebjax.fitting.evidence import has_any_signal
 from vebjax.fitting.options import Options
 from vebjax.fitting.plugin import marginal_fields
 from vebjax.fitting.uncertainty import Estimates, widened
-from vebjax.methods.gibbs import Start, first_point, run_chain
+from vebjax.methods.collapsed import is_normal_mixture
+from vebjax.methods.gibbs import Layouts, Start, first_point, run_chain
 from vebjax.methods.hyperprior import Hyperprior
 from vebjax.methods.likelihood import Fields
 from vebjax.numerics.arrays import Array, rows
@@ -27,7 +28,8 @@ FLAT_IN_SIGMA = (
     -0.5,
     0.0,
 )  # as (shape, rate): free of units, and proper at zero, where the likelihood is finite if p > n
-_MOST_UPDATES = 4e7  # coordinate updates of one chain, after which a small problem gives up
+_MOST_UPDATES = 2e7  # coordinate updates of one chain, after which a small problem gives up
+_FEW_ROWS = 256  # up to which the collapsed move pays
 _STORED = 2**26  # numbers kept as draws, over all responses
 
 
@@ -41,14 +43,14 @@ def _chains(problem: Regression, hyper: Hyperprior, options: Options) -> list[Ch
     sigma2 = problem.yty / problem.n if problem.sigma2 is None else problem.sigma2
     starts = run_batch(_first_point, (hyper,), (units, *marginal_fields(problem, sigma2)))
     # Sweeps of a small problem cost next to nothing, so it is given more than convergence asks for.
-    kept = int(np.clip(50_000 // p, 192 if p <= 20_000 else 96, 2048)) // 32 * 32
-    segment = int(np.clip(2**16 // p, 16, 512)) // 16 * 16
-    most = options.max_sweeps // 2 if options.max_sweeps else int(np.clip(_MOST_UPDATES / p / 2, 1500, 200_000))
+    kept = int(np.clip(25_000 // p, 128 if p <= 5000 else 64, 1024))
+    segment = 1 << int(np.clip(np.log2(2**16 / p), 4, 9))
+    most = options.max_sweeps or int(np.clip(_MOST_UPDATES / p, 3000, 400_000))
     chains = []
     for r in range(len(problem)):
         start = rows(starts, r)
         own = dataclasses.replace(hyper, search=hyper.search.holding(start.parameters), unit=units[r])
-        chains.append(Chains(problem[r : r + 1], own, start, options, segment, kept, most))
+        chains.append(Chains(problem[r : r + 1], own, start.z, options, segment, kept, most))
     return chains
 
 
@@ -63,7 +65,7 @@ def _run(group: list[Chains], shared: tuple, bar: tqdm) -> None:
         bar.set_postfix_str(
             f"R-hat {active[0].r_hat:.3f}, effective size {active[0].effective_size:.0f}", refresh=False
         )
-        bar.update(2 * int(request[-1].sum()))
+        bar.update(active[0].segment * len(request[-1]))
 
 
 def _loadings(beta: np.ndarray, theta: np.ndarray) -> np.ndarray:
@@ -82,7 +84,10 @@ def fit_gibbs(
     kept = int(np.clip(_STORED // (count * design.p), 100, chains[0].kept * options.chains))
     working = 8 * chains[0].kept * options.chains * design.p
     require_memory(2 * count * kept * design.p + working, f"the draws of {count} responses on {design.p} columns")
-    shared = jax.device_put((design.operator(), design.neighbours))
+    factor = None
+    if problem.n <= _FEW_ROWS and design.p > problem.n and chains[0].hyper.walks and is_normal_mixture(search.prior):
+        factor = design.factor(problem.n)
+    shared = (jax.device_put(Layouts(design.operator(), design.neighbours, factor)),)
     size, results = max(_STORED // working, 1), []
     hidden = None if options.progress is None else not options.progress
     with tqdm(desc="gibbs", unit=" sweeps", delay=3, leave=False, disable=hidden) as bar:
@@ -125,7 +130,7 @@ def fit_gibbs(
         parameters,
         sigma2=draws.sigma2.mean(axis=1) if problem.sigma2 is None else problem.sigma2,
         converged=converged.astype(bool),
-        steps=steps.astype(int) * (2 if chains[0].walks else 1),
+        steps=steps.astype(int),
         log_likelihood=None,
         has_signal=has_any_signal(search, problem),
         marginals=Later.of(Marginals(draws.parameters, draws.t, diagonal, 1 / draws.sigma2)),

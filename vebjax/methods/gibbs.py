@@ -1,10 +1,10 @@
 """A Markov chain on (β, σ², θ) whose stationary law is the exact posterior.
 
-An iteration is a sweep of single-site draws, swaps between near-duplicate columns, a draw of σ², and a move of θ.
+An iteration is a sweep of single-site draws that also moves θ, then swaps of near-duplicate columns and a draw of σ².
 
-Drawing θ given β would crawl, since p coefficients pin θ down far more tightly than the data do. So the move proposes
-θ′ and sweeps again, handing the coordinates to the new prior one at a time, each with its own value summed out. This
-is an annealed importance step, accepted with odds exp Σᵢ (F(θ′; tᵢ, dᵢ) − F(θ; tᵢ, dᵢ)). Its reverse visits the
+Drawing θ given β would crawl, since p coefficients pin θ down far more tightly than the data do. So θ′ is proposed
+first, and the sweep hands the coordinates to the new prior one at a time, each with its own value summed out. This is
+an annealed importance step, accepted with odds exp Σᵢ (F(θ′; tᵢ, dᵢ) − F(θ; tᵢ, dᵢ)). Its reverse visits the
 coordinates backwards, so the direction is drawn at random. On an orthogonal design it sums β out entirely.
 """
 
@@ -13,17 +13,30 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from vebjax.data.operators import Neighbours, Operator, Response, Swept
+from vebjax.data.operators import Neighbours, Operator, Response
 from vebjax.laws.mixture import Mixture
+from vebjax.methods.collapsed import redraw
 from vebjax.methods.hyperprior import Hyperprior
 from vebjax.methods.likelihood import Fields, log_norms, objective
+from vebjax.methods.swaps import swap
 from vebjax.numerics.arrays import Array, choose, put, rows, take
-from vebjax.priors.base import Prior, noise
+from vebjax.numerics.kernels import as_one_kernel
+from vebjax.numerics.linalg import eliminate, small_cholesky
+from vebjax.priors.base import Prior
 from vebjax.priors.sketch import Sketch
 
-_SWAP_SIZE = 2.0  # squared standard errors; single-site draws already move smaller differences
+_GROUPS = 128  # the proposal's shape is measured on two coordinates from each of at least so many groups
+
+
+class Layouts(NamedTuple):
+    """The design as each move needs it. `factor` is None where the collapsed move does not apply."""
+
+    operator: Operator
+    neighbours: Neighbours
+    factor: Array | None
 
 
 class Chain(NamedTuple):
@@ -34,13 +47,16 @@ class Chain(NamedTuple):
 
 
 class Dice(NamedTuple):
-    """The few random numbers of each iteration that do not scale with p, along the first axis."""
+    """The choices of each iteration that do not scale with p, along the first axis."""
 
     chi_square: Array
-    step: Array
+    step: Array  # standard normals times `length`
+    length: Array  # zero for a sweep that leaves θ alone
     log_uniform: Array
     backward: Array
-    neighbour: Array
+    neighbour: Array  # which of its neighbours each column may swap with; negative for none
+    collapses: Array
+    climbs: Array  # during warm-up: take a scoring step towards the bulk of θ's posterior
 
 
 class Draw(NamedTuple):
@@ -53,184 +69,184 @@ class Draw(NamedTuple):
     residual_square: Array
 
 
+class Start(NamedTuple):
+    parameters: dict[str, Array]
+    z: Array
+
+
 def _is_grid(hyper: Hyperprior) -> bool:
     return bool(hyper.search.free) and not hyper.walks
 
 
-def prior_at(hyper: Hyperprior, z: Array) -> Prior:
+def _prior_at(hyper: Hyperprior, z: Array) -> Prior:
     return hyper.search.prior.replace(weights=z) if _is_grid(hyper) else hyper.decode(z)
-
-
-def _sweep(design: Operator, response: Response, prior: Prior, chain: Chain, randoms: tuple, backward: Array) -> Swept:
-    law_of, precision = prior.laws(), 1 / chain.sigma2
-    uniform, normal = randoms
-
-    def update(j: Array, others: Array) -> Array:
-        tilted = law_of(j).tilt((take(response.xty, j) - others) * precision, take(design.diagonal, j) * precision)[1]
-        return tilted.draw(take(uniform, j), take(normal, j))
-
-    return design.sweep(update, chain.beta, chain.image, backward)
-
-
-def _swap(design: Operator, response: Response, prior: Prior, chain: Chain, pairs: Neighbours, uniform: Array) -> Chain:
-    """Offer each column to exchange effects with its partner, with signs flipped where they correlate negatively."""
-    size, law_of = len(chain.beta), prior.laws()
-
-    def proposal(beta: Array, j: Array) -> tuple[Array, Array, Array]:
-        k, sign = take(pairs.index, j), jnp.where(take(pairs.cross, j) < 0, -1, 1)
-        return k, sign * take(beta, k), sign * take(beta, j)
-
-    def is_minor(beta: Array, j: Array) -> Array:
-        k, new_j, _ = proposal(beta, j)
-        return (k == j) | ((new_j - take(beta, j)) ** 2 * take(design.diagonal, j) < _SWAP_SIZE * chain.sigma2)
-
-    def to_next_offer(state: tuple) -> tuple:
-        j, beta, image = state
-        j = lax.while_loop(lambda j: (j < size - 1) & is_minor(beta, j), lambda j: j + 1, j)
-        k, new_j, new_k = proposal(beta, j)
-        moves = [(j, take(beta, j), new_j), (k, take(beta, k), new_k)]
-        gain = -(new_j - moves[0][1]) * (new_k - moves[1][1]) * take(pairs.cross, j) / chain.sigma2
-        for i, old, new in moves:
-            pull = take(response.xty, i) - design.entry(image, i) - (new - old) * take(design.diagonal, i) / 2
-            gain += (new - old) * pull / chain.sigma2
-            if not prior.IS_SYMMETRIC:
-                gain += law_of(i).log_prob(new) - law_of(i).log_prob(old)
-        accepted = (jnp.log(take(uniform, j)) < gain) & ~is_minor(beta, j)
-        values = jnp.where(accepted, jnp.stack([new_j, new_k]), jnp.stack([moves[0][1], moves[1][1]]))
-        changes = jnp.where(accepted, jnp.stack([new - old for _, old, new in moves]), 0)
-        values, changes = lax.optimization_barrier((values, changes))
-        image = design.add(design.add(image, j, changes[0]), k, changes[1])
-        return j + 1, put(put(beta, j, values[0]), k, values[1]), image
-
-    start = jnp.zeros((), jnp.int32), chain.beta, chain.image
-    _, beta, image = lax.while_loop(lambda state: state[0] < size, to_next_offer, start)
-    return chain._replace(beta=beta, image=image)
 
 
 def _residual_square(design: Operator, response: Response, chain: Chain) -> Array:
     return response.residual_square(chain.beta, design.energy(chain.beta, chain.image))
 
 
-def _move_theta(
+def _sweep(
+    design: Operator, response: Response, prior: Prior, chain: Chain, randoms: tuple, backward: Array
+) -> tuple[Chain, Fields]:
+    """Draw each coefficient given the rest. Returns the fields that the draws were made under."""
+    law_of, d = prior.laws(), design.diagonal / chain.sigma2
+    (uniform, normal), precision = randoms, 1 / chain.sigma2
+
+    def update(j: Array, others: Array) -> Array:
+        tilted = law_of(j).tilt((take(response.xty, j) - others) * precision, take(d, j))[1]
+        return tilted.draw(take(uniform, j), take(normal, j))
+
+    swept = design.sweep(update, chain.beta, chain.image, backward)
+    return chain._replace(beta=swept.beta, image=swept.image), Fields.of((response.xty - swept.others) * precision, d)
+
+
+def _scores(hyper: Hyperprior, z: Array, index: Array, fields: Fields) -> Array:
+    return jax.jacfwd(lambda z: log_norms(hyper.decode(z).for_sampling(), index, fields))(z).T
+
+
+def _metric(hyper: Hyperprior, design: Operator, response: Response, chain: Chain) -> Array:
+    """Roughly the information that a sweep's fields hold about z.
+
+    Steps must follow it, because posteriors of θ lie along narrow, curved ridges. It is measured on fields made up
+    from β: the largest of each group of coordinates, and one to stand for the others.
+    """
+    p = len(chain.beta)
+    size = min(max(p // _GROUPS, 1), 16)
+    index, counts = jnp.arange(p), jnp.ones(p, chain.beta.dtype)
+    if size > 2:
+        first = jnp.arange(p // size) * size
+        largest = jnp.argmax((chain.beta**2 * design.diagonal)[: len(first) * size].reshape(-1, size), axis=1)
+        index = jnp.concatenate([first + largest, first + (largest == 0)])
+        counts = jnp.repeat(jnp.asarray([1, size - 1], chain.beta.dtype), len(first))
+    d = design.diagonal[index] / chain.sigma2
+    jitter = np.random.default_rng(0).standard_normal(len(index)).astype(d.dtype)
+    scores = _scores(hyper, chain.z, index, Fields.of(d * chain.beta[index] + jnp.sqrt(d) * jitter, d))
+    metric = (scores * counts) @ scores.T + jnp.diag(0.2 / hyper.widths() ** 2)
+    return metric.at[-1, -1].add(2 * response.n) if hyper.is_tied else metric
+
+
+def _sweep_and_move(
     hyper: Hyperprior, design: Operator, response: Response, chain: Chain, dice: Dice, randoms: tuple
 ) -> Chain:
-    z = chain.z + dice.step
+    metric = _metric(hyper, design, response, chain)
+    root = small_cholesky(metric)
+    step = eliminate(metric, root @ dice.step)[0]
+    z = chain.z + step
     old, new = hyper.decode(chain.z), hyper.decode(z)
-    sigma2 = new.sigma**2 if hyper.is_tied else chain.sigma2  # type: ignore[attr-defined]
+    sigma2 = hyper.tied_variance(z) if hyper.is_tied else chain.sigma2
     # A σ that is tied to θ changes before a forward sweep, and so after a backward one.
-    during = jnp.where(dice.backward, chain.sigma2, sigma2)
-    beta, image, others = _sweep(
-        design, response, new.for_sampling(), chain._replace(sigma2=during), randoms, dice.backward
-    )
-    proposed, fields = (
-        Chain(beta, image, sigma2, z),
-        Fields.of((response.xty - others) / during, design.diagonal / during),
-    )
+    during = chain._replace(sigma2=jnp.where(dice.backward, chain.sigma2, sigma2))
+    swept, fields = _sweep(design, response, new.for_sampling(), during, randoms, dice.backward)
+    proposed = swept._replace(sigma2=sigma2, z=z)
+
     gain = objective(new.for_sampling(), fields) - objective(old.for_sampling(), fields)
     gain += hyper.log_density(z) - hyper.log_density(chain.z)
     if hyper.is_tied:
         residual = response._replace(yty=_residual_square(design, response, choose(dice.backward, proposed, chain)))
         gain += residual.null_log_likelihood(sigma2) - residual.null_log_likelihood(chain.sigma2)
-    return choose((dice.log_uniform < gain) & jnp.isfinite(gain), proposed, chain)
+    back = small_cholesky(_metric(hyper, design, response, proposed))
+    gain += jnp.log(jnp.diagonal(back) / jnp.diagonal(root)).sum()
+    gain += (jnp.sum(dice.step**2) - jnp.sum((step @ back) ** 2)) / (2 * dice.length**2)
+    chain = choose((dice.length == 0) | ((dice.log_uniform < gain) & jnp.isfinite(gain)), proposed, chain)
+
+    def climb() -> Chain:
+        scores = _scores(hyper, chain.z, jnp.arange(len(chain.beta)), fields)
+        score = scores.sum(1) + jax.grad(hyper.log_density)(chain.z)
+        if hyper.is_tied:
+            score = score.at[-1].add(_residual_square(design, response, chain) / chain.sigma2 - response.n)
+        stride = jnp.nan_to_num(eliminate(metric + scores @ scores.T, 1.5 * score)[0])
+        z = jnp.clip(chain.z + stride / jnp.maximum(jnp.max(abs(stride) / hyper.widths()), 1), *hyper.limits())
+        return chain._replace(z=z, sigma2=hyper.tied_variance(z) if hyper.is_tied else chain.sigma2)
+
+    return lax.cond(dice.climbs, climb, lambda: chain)
 
 
-def _draw_weights(prior: Prior, beta: Array, uniform: Array, key: Array) -> Array:
+def _draw_weights(prior: Prior, beta: Array, key: Array) -> Array:
     """A grid has too many weights for a random walk. Given each coefficient's component they are Dirichlet."""
+    first, second = jax.random.split(key)
     below = jnp.cumsum(prior.map(Mixture.origin, beta), axis=1)[:, :-1]
-    counts = jnp.bincount(jnp.sum(below <= uniform[:, None], axis=1), length=prior.cost)
-    return jnp.maximum(jax.random.dirichlet(key, counts + 1 / prior.cost, dtype=beta.dtype), 1e-30)
+    counts = jnp.bincount(
+        jnp.sum(below <= jax.random.uniform(first, (len(beta), 1), beta.dtype), axis=1), length=prior.cost
+    )
+    return jnp.maximum(jax.random.dirichlet(second, counts + 1 / prior.cost, dtype=beta.dtype), 1e-30)
 
 
-def _iterate(
-    hyper: Hyperprior,
-    design: Operator,
-    neighbours: Neighbours,
-    response: Response,
-    chain: Chain,
-    dice: Dice,
-    key: Array,
-) -> Chain:
-    uniforms, normals = noise(key, (2, len(chain.beta)), chain.beta.dtype)
-    spare = jax.random.uniform(jax.random.fold_in(key, 2), chain.beta.shape, chain.beta.dtype)
-    prior = prior_at(hyper, chain.z).for_sampling()
-    beta, image, _ = _sweep(design, response, prior, chain, (uniforms[0], normals[0]), False)
-    pairs = jax.tree.map(lambda table: take(table, dice.neighbour), neighbours)
-    chain = _swap(design, response, prior, chain._replace(beta=beta, image=image), pairs, spare)
+def _local_moves(hyper: Hyperprior, design: Layouts, response: Response, chain: Chain, dice: Dice, key: Array) -> Chain:
+    operator, dtype = design.operator, chain.beta.dtype
+    # 32 random bits a number are ample for a sampler, and a third of the cost of the usual draws.
+    bits = jax.random.bits(key, (3, len(chain.beta)), jnp.uint32)
+    uniform, spare = (bits[:2].astype(dtype) + 0.5) * 2.0**-32
+    normal = (2**0.5 * lax.erf_inv(((bits[2] >> 9).astype(jnp.float32) + 0.5) * 2.0**-22 - 1)).astype(dtype)
+    if hyper.walks:
+        chain = _sweep_and_move(hyper, operator, response, chain, dice, (uniform, normal))
+    else:
+        chain = _sweep(
+            operator, response, _prior_at(hyper, chain.z).for_sampling(), chain, (uniform, normal), dice.backward
+        )[0]
+    prior = _prior_at(hyper, chain.z).for_sampling()
+    beta, image = swap(
+        operator, response.xty, chain.sigma2, prior, chain.beta, chain.image, design.neighbours, dice.neighbour, spare
+    )
+    chain = chain._replace(beta=beta, image=image)
     if hyper.fits_noise and not hyper.is_tied:
         chain = chain._replace(
-            sigma2=(_residual_square(design, response, chain) + 2 * hyper.noise_rate) / dice.chi_square
+            sigma2=(_residual_square(operator, response, chain) + 2 * hyper.noise_rate) / dice.chi_square
         )
-    if _is_grid(hyper):
-        return chain._replace(z=_draw_weights(prior, chain.beta, uniforms[1], jax.random.fold_in(key, 3)))
-    if hyper.walks:
-        return _move_theta(hyper, design, response, chain, dice, (uniforms[1], normals[1]))
     return chain
+
+
+def _iterate(hyper: Hyperprior, design: Layouts, response: Response, start: Chain, dice: Dice, key: Array) -> Chain:
+    is_plain = hyper.search.prior.for_sampling().is_closed_form
+    chain = as_one_kernel(lambda: _local_moves(hyper, design, response, start, dice, key), is_plain)
+    if _is_grid(hyper):
+        return chain._replace(z=_draw_weights(_prior_at(hyper, chain.z), chain.beta, jax.random.fold_in(key, 1)))
+
+    def collapse() -> Chain:
+        beta, sigma2, z = redraw(
+            hyper, design.factor, response, chain.beta, chain.sigma2, chain.z, jax.random.fold_in(key, 1)
+        )
+        return Chain(beta, design.operator.image(beta), sigma2, z)
+
+    return chain if design.factor is None else lax.cond(dice.collapses, collapse, lambda: chain)
 
 
 def _record(hyper: Hyperprior, design: Operator, response: Response, chain: Chain) -> Draw:
     t = (response.xty - design.product(chain.image) + design.diagonal * chain.beta) / chain.sigma2
-    energy, parameters = design.energy(chain.beta, chain.image), prior_at(hyper, chain.z).parameters()
+    energy, parameters = design.energy(chain.beta, chain.image), _prior_at(hyper, chain.z).parameters()
     return Draw(chain.beta, t, chain.sigma2, chain.z, parameters, energy, response.residual_square(chain.beta, energy))
 
 
 def run_chain(
-    design: Operator,
-    neighbours: Neighbours,
-    hyper: Hyperprior,
-    response: Response,
-    chain: Chain,
-    dice: Dice,
-    seed: Array,
-    count: Array,
-) -> tuple[Chain, Draw, tuple[Array, Array]]:
-    """Run `count` iterations, and record each. Also returns the last one's score and information for θ."""
-    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    design: Layouts, hyper: Hyperprior, response: Response, chain: Chain, dice: Dice, seed: Array, thinning: Array
+) -> tuple[Chain, Draw]:
+    """Run an iteration for each row of `dice`, and record one in every `thinning`, which is at least 2."""
+    key, length = jax.random.wrap_key_data(seed, impl="threefry2x32"), len(dice.length)
+
+    def iterate(index: Array, chain: Chain) -> Chain:
+        own = jax.tree.map(lambda column: take(column, index), dice)
+        return _iterate(hyper, design, response, chain, own, jax.random.fold_in(key, index))
 
     def advance(index: Array, state: tuple[Chain, Draw]) -> tuple[Chain, Draw]:
-        own = jax.tree.map(lambda column: take(column, index), dice)
-        chain = _iterate(hyper, design, neighbours, response, state[0], own, jax.random.fold_in(key, index))
+        chain = lax.fori_loop(index * thinning, (index + 1) * thinning, iterate, state[0])
         return chain, jax.tree.map(
-            lambda all, one: put(all, index, one), state[1], _record(hyper, design, response, chain)
+            lambda table, one: put(table, index, one), state[1], _record(hyper, design.operator, response, chain)
         )
 
-    chain = chain._replace(image=design.image(chain.beta))
-    shapes = jax.eval_shape(_record, hyper, design, response, chain)
-    empty = jax.tree.map(lambda leaf: jnp.zeros((len(dice.step), *leaf.shape), leaf.dtype), shapes)
-    chain, draws = lax.fori_loop(0, count, advance, (chain, empty))
-    return chain._replace(image=None), draws, _local_geometry(hyper, design, response, chain)
-
-
-def _local_geometry(hyper: Hyperprior, design: Operator, response: Response, chain: Chain) -> tuple[Array, Array]:
-    size, last = len(chain.z), _record(hyper, design, response, chain)
-    t = last.t
-    if not hyper.walks:
-        return jnp.zeros_like(chain.z), jnp.eye(size, dtype=t.dtype)
-    fields, index = Fields.of(t, design.diagonal / chain.sigma2), jnp.arange(len(t))
-    scores = jax.jacfwd(lambda z: log_norms(hyper.decode(z).for_sampling(), index, fields))(chain.z)
-    score, information = scores.sum(0) + jax.grad(hyper.log_density)(chain.z), scores.T @ scores
-    if hyper.is_tied:
-        score = score.at[-1].add(last.residual_square / chain.sigma2 - response.n)
-        information = information.at[-1, -1].add(2 * response.n)
-    return score, information + jnp.diag(0.3 / hyper.widths() ** 2)
-
-
-class Start(NamedTuple):
-    parameters: dict[str, Array]
-    z: Array
-    lower: Array
-    upper: Array
-    widths: Array
+    chain = chain._replace(image=design.operator.image(chain.beta))
+    shapes = jax.eval_shape(_record, hyper, design.operator, response, chain)
+    empty = jax.tree.map(lambda leaf: jnp.zeros((length // 2, *leaf.shape), leaf.dtype), shapes)
+    chain, draws = lax.fori_loop(0, length // thinning, advance, (chain, empty))
+    return chain._replace(image=None), draws
 
 
 def first_point(hyper: Hyperprior, fields: Fields) -> Start:
-    """Where chains begin: the user's values, or the best of the family's starts. Also the box that z must keep to."""
+    """Where chains begin: the user's values, or the best of the family's starts."""
     prior = hyper.search.prior
     if hyper.search.is_global:
         starts = prior.starts(Sketch(*fields)).parameters()
         values = lax.map(lambda start: objective(prior.replace(**start).for_sampling(), fields), starts)
         prior = prior.replace(**rows(starts, jnp.nanargmax(values)))
     if _is_grid(hyper):
-        z = 0.9 * prior.parameters()["weights"] + 0.1 / prior.cost
-        return Start(prior.parameters(), z, 0 * z, z**0, z**0)
-    hyper = dataclasses.replace(hyper, search=hyper.search.starting_at(prior))
-    return Start(prior.parameters(), hyper.encode(prior), *hyper.limits(), hyper.widths())
+        return Start(prior.parameters(), 0.9 * prior.parameters()["weights"] + 0.1 / prior.cost)
+    return Start(prior.parameters(), dataclasses.replace(hyper, search=hyper.search.starting_at(prior)).encode(prior))

@@ -12,14 +12,12 @@ from vebjax.priors.grids import Grid
 from vebjax.priors.rescaled import Rescaled
 from vebjax.priors.search import Search, Space
 
-_SHARE_SHAPE = 0.5  # probabilities are Beta(½, ½)
-
 
 @pytree
 class Hyperprior:
     """Probabilities on the logit scale, and positive numbers on the log scale.
 
-    `unit` is an effect that would explain all of y. Scales are flat up to about that size, locations are Cauchy
+    `unit` is an effect that would explain all of y. Probabilities are uniform, scales are flat up to about that size, locations are Cauchy
     with that width, and parameters of unknown units are centred on the value that the user gave.
     """
 
@@ -58,6 +56,13 @@ class Hyperprior:
         boxed, start, width = self._box()
         return self._space.decode(jnp.where(boxed, start + width * jax.nn.sigmoid(z), z))
 
+    def tied_variance(self, z: Array) -> Array:
+        return (self.unit * jnp.exp(z[-1])) ** 2
+
+    def log_noise_density(self, sigma2: Array) -> Array:
+        """With respect to log σ²."""
+        return -self.noise_shape * jnp.log(sigma2) - self.noise_rate / sigma2
+
     def limits(self) -> tuple[Array, Array]:
         boxed = self._box()[0]
         return jnp.where(boxed, -jnp.inf, self._space.lower), jnp.where(boxed, jnp.inf, self._space.upper)
@@ -72,10 +77,10 @@ class Hyperprior:
     def log_density(self, z: Array) -> Array:
         offset = (z - self._centres()) / self.widths()
         logistic = -2 * jnp.logaddexp(offset / 2, -offset / 2)
-        terms = jnp.where(self.search.where(lambda c: c.kind == "log"), logistic, -jnp.log1p(offset**2))
-        terms = jnp.where(self._box()[0], _SHARE_SHAPE * logistic, terms)
+        terms = jnp.where(
+            self._box()[0] | self.search.where(lambda c: c.kind == "log"), logistic, -jnp.log1p(offset**2)
+        )
         if self.is_tied:
-            sigma2 = (self.unit * jnp.exp(z[-1])) ** 2
-            terms = terms.at[-1].set(-self.noise_shape * jnp.log(sigma2) - self.noise_rate / sigma2)
+            terms = terms.at[-1].set(self.log_noise_density(self.tied_variance(z)))
         lower, upper = self.limits()
         return jnp.where(jnp.all((z >= lower) & (z <= upper)), terms.sum(), -jnp.inf)

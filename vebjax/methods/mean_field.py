@@ -12,6 +12,7 @@ from vebjax.methods.likelihood import Fields
 from vebjax.methods.solver import improve, solve
 from vebjax.methods.veb import summarize
 from vebjax.numerics.arrays import Array, by_precision, cast, choose, epsilon, take
+from vebjax.numerics.kernels import as_one_kernel
 from vebjax.priors.base import Fixed, Prior
 from vebjax.priors.search import Bounds, Search
 
@@ -47,7 +48,7 @@ def _sweep(design: Operator, response: Response, prior: Prior, sigma2: Array, me
     def update(j: Array, others: Array) -> Array:
         return law_of(j).tilt((take(response.xty, j) - others) / sigma2, take(d, j))[1].mean
 
-    means, image, others = design.sweep(update, means, image)
+    means, image, others = as_one_kernel(lambda: design.sweep(update, means, image), prior.is_closed_form)
     t = (response.xty - others) / sigma2
     tilt = prior.tilt(t, d)
     energy = design.energy(means, image)

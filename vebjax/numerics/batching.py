@@ -12,6 +12,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vebjax.numerics.arrays import is_traced, map_in_chunks, rows
+from vebjax.numerics.kernels import jit_with_kernels
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _CPU_CHUNK_ROWS, _CPU_CHUNK_BYTES = 256, 2**24
@@ -44,10 +45,10 @@ def _over_rows(function: Callable, lanes: int, shared: tuple, chunk: tuple) -> A
 def _compiled(function: Callable, lanes: int, mesh: Mesh | None) -> Callable:
     run = functools.partial(_over_rows, function, lanes)
     if mesh is None:
-        return jax.jit(run)
+        return jit_with_kernels(run)
     split = PartitionSpec("problems")
     sharded = jax.shard_map(run, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False)
-    return jax.jit(sharded, out_shardings=NamedSharding(mesh, PartitionSpec()))
+    return jit_with_kernels(sharded, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
 def _place(tree: Any, mesh: Mesh | None, *axes: str) -> Any:

@@ -49,6 +49,16 @@ def is_positive_definite(matrix: Array) -> Array:
     return eliminate(matrix, jnp.diagonal(matrix))[1] > 0
 
 
+def small_cholesky(matrix: Array) -> Array:
+    """The lower factor of a positive definite matrix, column by column."""
+    columns = []
+    for k in range(len(matrix)):
+        column = matrix[:, k] * lax.rsqrt(matrix[k, k]) * (jnp.arange(len(matrix)) >= k)
+        columns.append(column)
+        matrix = matrix - column[:, None] * column
+    return jnp.stack(columns, axis=1)
+
+
 @sequential_vmap
 def cholesky_solve(matrix: Array, right: Array) -> Array:
     """For larger systems. `vmap` takes them one at a time, which avoids the deadlock."""

@@ -90,6 +90,11 @@ class Prior:
         """The same prior with a finer quadrature rule, or None if its tilt is exact."""
         return None
 
+    @property
+    def is_closed_form(self) -> bool:
+        """Whether a tilt runs neither quadrature nor a user's code."""
+        return self.coefficients is None and self.refined() is None
+
     def for_sampling(self) -> "Prior":
         """A prior with the same law, or very nearly, whose tilt is cheap to draw from."""
         return self

@@ -60,6 +60,10 @@ class Rescaled(Prior):
     def for_sampling(self) -> Prior:
         return Rescaled(self.lam, self.sigma, self.shape.for_sampling())
 
+    def refined(self) -> "Rescaled | None":
+        finer = self.shape.refined()
+        return finer and Rescaled(self.lam, self.sigma, finer)
+
     @property
     def name(self) -> str:
         return f"{self.shape!r}·lam·sigma"

@@ -1,6 +1,25 @@
+"""Empirical Bayes for high-dimensional linear regression, in JAX."""
+
+import importlib
+from types import ModuleType
+
+from vebjax.data.validation import ConvergenceWarning, RegimeWarning, TooLargeError, VebjaxWarning
+from vebjax.fitting.comparison import compare
+from vebjax.fitting.entry import fit, fit_gram, fit_normal_means
+from vebjax.fitting.prior_checks import check_prior
+from vebjax.fitting.result import Fit
+from vebjax.fitting.sparse import SparseFit, fit_sparse
+from vebjax.fitting.summary import SummaryFit, fit_summary, liability_factor
 from vebjax.laws.quadrature import GaussHermite, GaussLegendre
+from vebjax.methods.debiased import estimate_debiased
+from vebjax.methods.fixed_point import Approximation
+from vebjax.methods.mean_field import elbo, estimate_mean_field
 from vebjax.methods.solver import Solution, estimate
+from vebjax.methods.tap import estimate_tap
+from vebjax.methods.veb import fields
 from vebjax.numerics.batching import batch
+from vebjax.numerics.damped_newton import newton
+from vebjax.priors.base import Prior
 from vebjax.priors.bernoulli import Bernoulli
 from vebjax.priors.custom import from_log_density, from_numpyro, with_features
 from vebjax.priors.grids import Discrete, ScaleMixture
@@ -11,10 +30,65 @@ from vebjax.priors.normal_mixture import NormalMixture
 from vebjax.priors.spike_slab import SpikeSlab
 from vebjax.priors.student_t import Cauchy, StudentT
 from vebjax.priors.symmetric_mixture import SymmetricMixture
-from vebjax.fitting.entry import fit, fit_gram, fit_normal_means
+from vebjax.storage import load
 from vebjax.theory.population import functionals, limit_law, misspecified
-from vebjax.methods.debiased import estimate_debiased
-from vebjax.methods.mean_field import elbo, estimate_mean_field
-from vebjax.methods.tap import estimate_tap
-from vebjax.methods.veb import fields
-from vebjax.data.validation import *
+from vebjax.theory.shrinkage import check_shrinkage
+
+__version__ = "0.1.0"
+__all__ = [
+    "Approximation",
+    "Bernoulli",
+    "Cauchy",
+    "ConvergenceWarning",
+    "Discrete",
+    "Fit",
+    "GaussHermite",
+    "GaussLegendre",
+    "Horseshoe",
+    "Laplace",
+    "Normal",
+    "NormalMixture",
+    "Prior",
+    "RegimeWarning",
+    "ScaleMixture",
+    "Solution",
+    "SparseFit",
+    "SpikeLaplace",
+    "SpikeSlab",
+    "StudentT",
+    "SummaryFit",
+    "SymmetricMixture",
+    "TooLargeError",
+    "VebjaxWarning",
+    "batch",
+    "check_prior",
+    "check_shrinkage",
+    "compare",
+    "elbo",
+    "estimate",
+    "estimate_debiased",
+    "estimate_mean_field",
+    "estimate_tap",
+    "fields",
+    "fit",
+    "fit_gram",
+    "fit_normal_means",
+    "fit_sparse",
+    "fit_summary",
+    "from_log_density",
+    "from_numpyro",
+    "functionals",
+    "liability_factor",
+    "limit_law",
+    "load",
+    "misspecified",
+    "newton",
+    "with_features",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These need pandas, so they are imported on first use."""
+    if name in ("genetics", "simulate"):
+        return importlib.import_module(f"vebjax.{name}")
+    raise AttributeError(f"module 'vebjax' has no attribute {name!r}")

@@ -1,6 +1,8 @@
 """A design on the host. Each factorisation is made when first needed, and shared by every response and method."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+import math
+from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ from vebjax.data.validation import require_memory
 _PROBES = 32
 _NEIGHBOURS = 6
 _NEAR = 0.5  # the least correlation at which two columns are offered swaps
+_SPECTRUM_SIZE = 8000
 _STRIP = 2**22  # entries of XᵀX held at once while looking for neighbours
 
 
@@ -36,6 +39,11 @@ def _padded(size: int) -> int:
     return -(-size // step) * step
 
 
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    spare = np.zeros(math.prod(shape) + 64, dtype)
+    return spare[-spare.ctypes.data % 64 // spare.itemsize :][: math.prod(shape)].reshape(shape)
+
+
 class Design:
     diagonal: np.ndarray
 
@@ -50,6 +58,10 @@ class Design:
     @property
     def gram(self) -> np.ndarray:
         raise NotImplementedError
+
+    @property
+    def has_cheap_spectrum(self) -> bool:
+        return self.p <= _SPECTRUM_SIZE
 
     def times(self, vectors: np.ndarray) -> np.ndarray:
         """Each row of `vectors` multiplied by XᵀX."""
@@ -164,6 +176,10 @@ class MatrixDesign(Design):
         require_memory(2 * self.p**2, f"XᵀX for {self.p} columns")
         return self.X.T @ self.X
 
+    @property
+    def has_cheap_spectrum(self) -> bool:
+        return min(self.X.shape) <= _SPECTRUM_SIZE
+
     def _prefers_gram(self, passes: float) -> bool:
         # Forming XᵀX runs about as fast as p/100 passes over X, which wait on memory.
         return "gram" in self.__dict__ or (not self._is_wide and self.p < 100 * passes)
@@ -212,13 +228,16 @@ class MatrixDesign(Design):
 class BlockDesign(Design):
     """A block-diagonal XᵀX, in the precision of its blocks. Rows are padded to one of a few widths."""
 
-    def __init__(self, blocks: Sequence[np.ndarray]) -> None:
-        sizes = [len(block) for block in blocks]
-        self.starts = np.cumsum([0, *sizes[:-1]])
-        self.rows = np.zeros((sum(sizes), _padded(max(sizes))), blocks[0].dtype)
-        self.blocks = [self.rows[start : start + size, :size] for start, size in zip(self.starts, sizes, strict=True)]
-        for view, block in zip(self.blocks, blocks, strict=True):
-            view[:] = block
+    def __init__(self, blocks: Iterator[np.ndarray], p: int, width: int) -> None:
+        """Columns that the blocks leave over are zero, so that several designs can share one shape."""
+        first = next(blocks)
+        # XLA adopts aligned memory as it is, where it would copy any other.
+        self.rows, self.blocks, start = _aligned_zeros((p, _padded(int(width))), first.dtype), [], 0
+        for block in itertools.chain([first], blocks):
+            self.blocks.append(self.rows[start : start + len(block), : len(block)])
+            self.blocks[-1][:], start = block, start + len(block)
+        self.blocks += [self.rows[k : k + width, : min(width, p - k)] for k in range(start, p, width)]
+        self.starts = np.cumsum([0, *map(len, self.blocks[:-1])])
         self.diagonal = np.concatenate([np.diagonal(block) for block in self.blocks], dtype=float)
 
     @cached_property

@@ -71,9 +71,14 @@ def explained_draws(problem: Regression, posterior: Posterior, loadings: np.ndar
     for r, stream in enumerate(problem.streams):
         random = np.random.default_rng((seed, stream))
         normal = random.standard_normal((_SHARE_DRAWS, problem.design.p))
-        beta = mean[r] + (normal * np.sqrt(var[r]) if posterior.coupled is None else posterior.coupled.root(r, normal))
-        energy = np.sum(beta * problem.design.times(beta), axis=1)
-        share = energy / (problem.yty[r] - 2 * beta @ problem.xty[r] + 2 * energy)
+        spread = noise = normal * np.sqrt(var[r])
+        if (coupled := posterior.coupled) is not None:
+            # The Gaussian approximation is right for the average square, but large effects need their own variances.
+            spread = coupled.root(r, normal)
+            noise = spread * np.sqrt(var[r]) / coupled.sd(r)
+        product = problem.design.times(mean[r])
+        energy = (mean[r] + 2 * noise) @ product + np.sum(spread * problem.design.times(spread), axis=1)
+        share = energy / (problem.yty[r] - 2 * (mean[r] + noise) @ problem.xty[r] + 2 * energy)
         shares.append(share + np.linalg.norm(loadings[r]) * random.standard_normal(_SHARE_DRAWS))
     return np.clip(shares, 0, 1)
 

@@ -56,6 +56,7 @@ class Fit:
     parts: list[Part]
     layout: Layout
     notes: list[str] = dataclasses.field(default_factory=list)
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)  # numbers, text and arrays, saved with the fit
 
     def _stack(self, get: Callable[[Posterior], Any], missing: Any = np.nan) -> Any:
         """Join one result over the parts. Problems that could not be fitted get `missing`."""

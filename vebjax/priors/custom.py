@@ -24,7 +24,7 @@ _POSITIVE_NAMES = {"scale", "sd", "sigma", "tau", "rate", "shape", "concentratio
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class _Named(Prior):
+class Named(Prior):
     """Parameters whose names are known only at run time."""
 
     values: tuple[Array, ...]
@@ -66,7 +66,7 @@ def _declare(params: Mapping[str, Any], constraints: Mapping[str, Any]) -> tuple
 
 
 @pytree
-class Custom(_Named, Integrated):
+class Custom(Named, Integrated):
     """Made by `from_log_density` and `from_numpyro`."""
 
     support: Any = dataclasses.field(metadata=STATIC)  # None where `function` builds a numpyro distribution
@@ -186,7 +186,7 @@ def from_numpyro(
 
 
 @pytree
-class Featured(_Named):
+class Featured(Named):
     """Made by `with_features`."""
 
     features: Array

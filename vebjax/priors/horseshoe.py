@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from vebjax.laws.mixture import Mixture
 from vebjax.laws.quadrature import Density, Support
 from vebjax.numerics.arrays import Array
-from vebjax.numerics.special import scaled_exp1
 from vebjax.numerics.pytrees import pytree
+from vebjax.numerics.special import scaled_exp1
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import SCALE
 from vebjax.priors.integrated import Integrated, NormalScales

@@ -1,0 +1,3 @@
+from vebjax.cli.app import main
+
+main()

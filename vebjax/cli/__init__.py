@@ -1,0 +1,1 @@
+"""The `vebjax` command: one subcommand a file."""

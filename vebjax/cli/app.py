@@ -1,0 +1,29 @@
+import sys
+import warnings
+
+import jax
+import platformdirs
+import typer
+
+from vebjax.cli import demo, fit, predict, sumstats
+
+app = typer.Typer(
+    help="Empirical Bayes for linear regression: learn the distribution of the effects, and their posterior.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo.demo, fit.fit, sumstats.sumstats, predict.predict):
+    app.command()(command)
+
+
+def main() -> None:
+    if not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("vebjax") / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[assignment]
+    try:
+        app()
+    except (ValueError, OSError, MemoryError) as error:
+        sys.exit(f"error: {' '.join(str(error).split())}")

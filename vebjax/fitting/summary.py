@@ -1,0 +1,187 @@
+"""`fit_summary`: marginal effects and LD in place of X and y."""
+
+import dataclasses
+from collections.abc import Sequence
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from vebjax.data import validation as check
+from vebjax.data.designs import BlockDesign, GramDesign
+from vebjax.data.linkage import Repair, repair
+from vebjax.data.regression import Regression
+from vebjax.fitting.choice import check_method
+from vebjax.fitting.entry import PriorLike, checked_options, checked_search, finish, fit_regression
+from vebjax.fitting.result import Fit, Layout
+from vebjax.fitting.shards import fit_shards
+from vebjax.numerics.precision import precision
+from vebjax.priors.base import Fixed
+from vebjax.priors.search import Bounds
+from vebjax.priors.spike_slab import SpikeSlab
+
+SHARD_ENTRIES = 2**27  # of LD, held at once
+_NAMED = 10
+
+
+@dataclasses.dataclass(repr=False, eq=False, kw_only=True)
+class SummaryFit(Fit):
+    """A `Fit` whose `variance_explained` is the heritability, with what was done to the LD.
+
+    `set_aside` marks variants whose z-score contradicts the LD; their coefficients are 0. For each block, `shrinkage`
+    is the weight moved to the identity and `inflation` the factor on the noise that allows for the panel's size.
+    """
+
+    set_aside: np.ndarray
+    shrinkage: np.ndarray
+    inflation: np.ndarray
+
+
+def liability_factor(prevalence: float, case_fraction: float) -> float:
+    """What turns heritability on the observed 0/1 scale into that of liability (Lee, Wray, Goddard and Visscher 2011)."""
+    prevalence, share = check.probability("prevalence", prevalence), check.probability("case_fraction", case_fraction)
+    height = NormalDist().pdf(NormalDist().inv_cdf(prevalence))
+    return (prevalence * (1 - prevalence) / height) ** 2 / (share * (1 - share))
+
+
+def _block(ld: Sequence, number: int) -> np.ndarray:
+    """In its own precision, since single precision halves the memory."""
+    block = np.asarray(ld[number])
+    return block if block.dtype == np.float32 else block.astype(np.float32 if block.dtype == np.float16 else float)
+
+
+def _examine(ld: Sequence, z: np.ndarray, ld_n: float | None, progress: bool | None) -> list[Repair]:
+    repairs: list[Repair] = []
+    start = 0
+    for number in tqdm(
+        range(len(ld)), "checking the LD", leave=False, delay=1, disable=None if progress is None else not progress
+    ):
+        name = "ld" if len(ld) == 1 else f"ld[{number}]"
+        block = check.finite(name, ld[number], (2,), copies=6)
+        if block.shape[0] != block.shape[1] or np.abs(block - block.T).max() > 1e-3:
+            raise ValueError(f"{name} must be a square, symmetric matrix of correlations; it has shape {block.shape}")
+        if np.abs(np.diagonal(block) - 1).max() > 1e-2 or np.abs(block).max() > 1.01:
+            raise ValueError(f"{name} must hold correlations, with ones on its diagonal; for XᵀX use vb.fit_gram")
+        if start + len(block) > len(z):
+            raise ValueError(f"ld covers more variants than the {len(z)} of beta")
+        repairs.append(repair(block, z[start : start + len(block)], ld_n))
+        start += len(block)
+    check.same_length("ld", start, "beta", len(z), "variants")
+    return repairs
+
+
+def _notes(
+    repairs: list[Repair], names: Sequence, standardize: bool, fits_noise: bool, ld_n: float | None
+) -> list[str]:
+    notes = [f"Effects are i.i.d. per {'standardised genotype' if standardize else 'allele'}."]
+    notes.append("The noise variance is a share of the trait's" + ("." if fits_noise else ", and is held fixed."))
+    if changed := [each for each in repairs if each.shrinkage]:
+        cause = "comes from an outside panel" if ld_n else "is not consistent with these statistics"
+        shrinkages = [each.shrinkage for each in changed]
+        notes.append(
+            f"The LD {cause}, so {len(changed)} of {len(repairs)} blocks were regularised: shrunk towards the identity by "
+            f"{np.median(shrinkages):.2g} (median; at most {max(shrinkages):.2g}), with the noise variance raised by at "
+            f"most {max(each.inflation for each in changed):.3g} times."
+        )
+    if (aside := np.flatnonzero(~np.concatenate([each.kept for each in repairs]))).size:
+        listed = ", ".join(str(names[j]) for j in aside[:_NAMED]) + ", ..." * (len(aside) > _NAMED)
+        notes.append(
+            f"Set aside, as their z-scores contradict the LD (is an allele flipped?): {len(aside)} variants: {listed}."
+        )
+    return notes
+
+
+def fit_summary(
+    beta: Any,
+    se: Any,
+    n: Any,
+    ld: Any,
+    prior: PriorLike = SpikeSlab,
+    *,
+    method: str = "auto",
+    ld_n: float | None = None,
+    standardize: bool = False,
+    sigma2: float | None = None,
+    fixed: Fixed = (),
+    bounds: Bounds = None,
+    optimizer: Any = None,
+    sandwich: bool = False,
+    seed: int = 0,
+    chains: int = 4,
+    max_sweeps: int | None = None,
+    progress: bool | None = None,
+    dtype: Any = "float64",
+) -> SummaryFit:
+    """`fit` from each variant's marginal regression, and the correlations between variants.
+
+    Args:
+        beta, se: effects and standard errors. With `se=None`, `beta` holds z-scores, and coefficients are in standard
+            deviations of the trait per standard deviation of the genotype.
+        n: the sample size, or one for each variant.
+        ld: a correlation matrix, or a sequence of diagonal blocks, which may be lazy, memory-mapped or float32.
+        ld_n: the size of the outside panel that the LD came from; None if it is the sample's own.
+        standardize: effects are i.i.d. per standardised genotype, not per allele. `coef` is in the input's units.
+        sigma2: the noise variance over the trait's. It is estimated where the LD is the sample's own, and otherwise 1.
+    The other arguments are those of `fit`.
+    """
+    check_method(method)
+    options = checked_options(sandwich, seed, chains, max_sweeps, progress)
+    check.aligned(beta=beta, se=se, n=n, ld=ld)
+    effects, names = check.finite("beta", beta, (1,)), check.labels(beta, "index")
+    errors, sizes = check.positive("se", 1.0 if se is None else se, (0, 1)), check.positive("n", n, (0, 1))
+    for name, values in (("se", errors), ("n", sizes)):
+        if values.ndim:
+            check.same_length(name, len(values), "beta", len(effects), "entries")
+    if (sizes <= 2).any():
+        raise ValueError(f"n must be more than 2, but {check.describe_first('n', sizes, sizes <= 2)}")
+    ld_n = None if ld_n is None else float(check.positive("ld_n", ld_n, (0,)))
+    ld = [ld] if hasattr(ld, "iloc") or (len(ld) and np.ndim(ld[0]) == 1) else ld
+
+    # With the trait's variance as the unit, each marginal regression gives its column's length and product with y.
+    z, p, total = effects / errors, len(effects), float(sizes.max()) - 1
+    standard = np.sqrt((sizes - 1) / (sizes - 2 + z**2))
+    scale = np.ones(p) if se is None or not standardize else standard / errors / np.sqrt(sizes - 1)
+    lengths = (np.sqrt(sizes - 1) if se is None else standard / errors) / scale
+    z = z * standard
+    repairs = _examine(ld, z, ld_n, progress)
+    edges = np.cumsum([0, *(len(each.kept) for each in repairs)])
+    kept, width = np.concatenate([each.kept for each in repairs]), np.diff(edges).max()
+    xty = kept * lengths * z / np.repeat([each.inflation for each in repairs], np.diff(edges))
+    count = min(-(-p * int(width) // SHARD_ENTRIES), len(ld))
+    fits_noise = (
+        sigma2 is None
+        and count == 1
+        and np.ptp(sizes) == 0
+        and sum(each.explained for each in repairs) <= 1.001 * total
+    )
+    noise = None if fits_noise else check.positive("sigma2", 1.0 if sigma2 is None else sigma2, (0,))[None]
+    shards = [range(k, len(ld), count) for k in range(count)]
+    longest = max(np.diff(edges)[shard].sum() for shard in shards)
+
+    def load(k: int) -> tuple[Regression, np.ndarray]:
+        places = np.concatenate([np.arange(edges[b], edges[b + 1]) for b in shards[k]])
+        blocks = (repairs[b].apply(_block(ld, b), lengths[edges[b] : edges[b + 1]]) for b in shards[k])
+        design = GramDesign(next(blocks).astype(float)) if len(ld) == 1 else BlockDesign(blocks, longest, width)
+        padded = np.pad(xty[places], (0, longest - len(places)))
+        return Regression(design, padded[None], np.array([total]), total, noise, np.array([k])), places
+
+    with precision(dtype):
+        search = checked_search(prior, fixed, bounds, optimizer, p)
+        if count == 1:
+            parts = fit_regression(load(0)[0], np.arange(1), method, search, options)
+        elif search.prior.coefficients:
+            raise ValueError(
+                f"a prior with features needs all its LD in memory: at most {SHARD_ENTRIES // width} variants"
+            )
+        else:
+            parts = [(np.arange(1), fit_shards(load, count, p, method, search, options))]
+    return finish(
+        parts,
+        Layout(1, False, total + 1, scale, ~kept, names),
+        SummaryFit,
+        notes=_notes(repairs, names or range(p), standardize or se is None, fits_noise, ld_n),
+        set_aside=~kept,
+        shrinkage=np.array([each.shrinkage for each in repairs]),
+        inflation=np.array([each.inflation for each in repairs]),
+    )

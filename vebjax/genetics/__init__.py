@@ -1,0 +1,8 @@
+"""Summary statistics, reference panels and polygenic weights."""
+
+from vebjax.genetics.alignment import align
+from vebjax.genetics.gwas import GwasFit, fit_gwas
+from vebjax.genetics.panel import Panel
+from vebjax.genetics.sumstats import read_sumstats
+
+__all__ = ["GwasFit", "Panel", "align", "fit_gwas", "read_sumstats"]

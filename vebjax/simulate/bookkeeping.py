@@ -1,0 +1,72 @@
+"""What a long study needs besides statistics: a clock that knows compilation, and chunks that survive a kill."""
+
+import contextlib
+import hashlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from vebjax.data.files import replacing
+
+Columns = dict[str, np.ndarray]
+
+
+@contextlib.contextmanager
+def stopwatch() -> Iterator[dict[str, float]]:
+    """Fills in `compile_seconds`, the time during which any thread traced or compiled, and `run_seconds`, the rest."""
+    spans, lock, times, start = [], threading.Lock(), {}, time.time()
+
+    def listen(event: str, begin: float, end: float, **_: Any) -> None:
+        if "/compile/" in event:
+            with lock:
+                spans.append((begin, end))
+
+    jax.monitoring.register_event_time_span_listener(listen)
+    try:
+        yield times
+    finally:
+        jax.monitoring.unregister_event_time_span_listener(listen)
+    compiling, reached = 0.0, start
+    for begin, end in sorted(spans):
+        compiling, reached = compiling + max(end - max(begin, reached), 0), max(reached, end)
+    times.update(compile_seconds=compiling, run_seconds=time.time() - start - compiling)
+
+
+def fingerprint(*settings: Any) -> str:
+    """A name for everything that a chunk's results depend on."""
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(settings):
+        digest.update(
+            np.ascontiguousarray(leaf).tobytes() if isinstance(leaf, np.ndarray | jax.Array) else repr(leaf).encode()
+        )
+    return digest.hexdigest()[:16]
+
+
+def remembered(folder: str | os.PathLike | None, name: str, compute: Callable[[], Columns]) -> Columns:
+    """The chunk from the folder if it is there, and otherwise computed and put there."""
+    if folder is None:
+        return compute()
+    path = Path(folder, f"{name}.npz")
+    if _for_every_process(path.exists()):
+        with np.load(path) as saved:
+            return dict(saved)
+    columns = compute()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as (draft,):
+        np.savez(draft, allow_pickle=False, **columns)
+    return columns
+
+
+def _for_every_process(holds: bool) -> bool:
+    """Processes compute together, so they must agree on what to skip."""
+    if jax.process_count() == 1:
+        return holds
+    from jax.experimental.multihost_utils import process_allgather
+
+    return bool(process_allgather(np.asarray(holds)).all())

@@ -57,6 +57,9 @@ def _draw_fit_quality(axes: Axes, z: np.ndarray, simulated: np.ndarray) -> None:
     axes.plot(expected, expected, color=_FAINT, linewidth=1)
     axes.plot(expected, np.sort(z)[ranks], ".", color=_MAIN)
     axes.set(title="Goodness of fit", xlabel="z expected under the fitted prior", ylabel="z observed")
+    if high.max() - low.min() > 60:
+        axes.set_xscale("symlog", linthresh=3)
+        axes.set_yscale("symlog", linthresh=3)
     axes.legend(frameon=False)
 
 

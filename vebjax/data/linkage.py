@@ -83,8 +83,10 @@ def _as_outside(ld: np.ndarray, z: np.ndarray, ld_n: float) -> Repair:
         shrunk = (1 - shrinkages) * values + shrinkages
         variances = shrunk + _SIGNALS[:, None] * shrunk**2
         misfit = np.sum(np.log(variances) + (z[kept] @ vectors) ** 2 / variances, axis=2)
-        row, column = np.unravel_index(misfit.argmin(), misfit.shape)
-        signal = max(_SIGNALS[column] * kept.sum(), np.max(z[kept] ** 2) - 2 * np.log(len(z)))
+        row = misfit.min(axis=1).argmin()
+        squares, size = z[kept] ** 2, kept.sum()
+        ld_score = max((values @ values - size**2 / ld_n) / size, 1)
+        signal = max((squares.sum() - size) / ld_score, squares.max() - 2 * np.log(size), 0)  # n times the block's h²
         # The panel's sampling error in R, times the effects, is further noise in z.
         inflation = 1 + signal / ld_n
         found = _contradictions(vectors / shrunk[row, 0] @ vectors.T, z[kept] / np.sqrt(inflation), flips_only=False)

@@ -17,6 +17,7 @@ class Regression:
     n: float  # observations, less the rank of the covariates
     sigma2: np.ndarray | None  # None where it is to be estimated
     streams: np.ndarray  # with the seed, these give each response its random numbers
+    inflation: np.ndarray | None = None  # what each row of XᵀX and Xᵀy was divided by, to allow for noisy LD
 
     def __len__(self) -> int:
         return len(self.yty)
@@ -33,6 +34,13 @@ class Regression:
     def has_residuals(self) -> bool:
         """Whether least squares leaves enough degrees of freedom for equation (12)."""
         return self.n - np.count_nonzero(self.design.diagonal) >= 1
+
+    def share_explained(self, response: int, energies: np.ndarray, beta: np.ndarray) -> np.ndarray:
+        """‖Xβ‖² / (‖Xβ‖² + ‖y − Xβ‖²) for each row of `beta`. `energies` holds the terms βⱼ(XᵀXβ)ⱼ."""
+        if self.inflation is not None:
+            return energies @ self.inflation / self.yty[response]
+        energy = energies.sum(axis=1)
+        return energy / (self.yty[response] - 2 * beta @ self.xty[response] + 2 * energy)
 
     def least_squares_variance(self) -> np.ndarray:
         """Equation (12)."""

@@ -8,6 +8,7 @@ from vebjax.priors.search import Search
 
 # Log-likelihood units, set so that about 2% of pure-noise problems pass. A free location is one more way to pass.
 _THRESHOLD, _FOR_LOCATION = 2.5, 1.5
+_CLEAR_ENERGY = 20.0
 
 
 def beats_null(search: Search, gain: np.ndarray) -> np.ndarray:
@@ -40,9 +41,18 @@ def _all_effects(problem: Regression) -> float:
     return float(_gain(problem, np.log1p(ratios).sum(1), ratios / (1 + ratios) @ (along**2 / values)).max())
 
 
-def has_any_signal(search: Search, problem: Regression) -> np.ndarray:
-    """For a sampler, which has no likelihood to offer: exact ratios for the sparsest and the densest alternative."""
+def has_any_signal(search: Search, problem: Regression, energies: np.ndarray | None = None) -> np.ndarray:
+    """For methods with no likelihood to offer: exact ratios for the sparsest and the densest alternative.
+
+    Effects that show only jointly escape both, so posterior draws of ‖Xβ‖²/σ², (problems, draws), can speak too.
+    """
     if not search.free:
         return np.ones(len(problem), bool)
+    settled = np.zeros(len(problem), bool) if energies is None else np.quantile(energies, 0.005, axis=1) > _CLEAR_ENERGY
     each = (problem[r : r + 1] for r in range(len(problem)))
-    return np.array([_one_effect(one) > _THRESHOLD or _all_effects(one) > _THRESHOLD for one in each])
+    return np.array(
+        [
+            known or _one_effect(one) > _THRESHOLD or _all_effects(one) > _THRESHOLD
+            for known, one in zip(settled, each, strict=True)
+        ]
+    )

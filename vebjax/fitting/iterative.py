@@ -54,7 +54,7 @@ def mean_field_at(problem: Regression, search: Search, parameters: dict, sigma2:
     """The mean-field posterior under given priors."""
     held = Search.of(search.prior, fixed=True)
     shared = held, problem.design.operator(passes=10 * len(problem)), tolerance(held)
-    return run_batch(_running(ascend), shared, (parameters, problem.responses, sigma2))
+    return run_batch(_running(ascend), shared, (parameters, problem.responses, sigma2), sweeps=True)
 
 
 def response_at(
@@ -76,9 +76,8 @@ def explained_draws(problem: Regression, posterior: Posterior, loadings: np.ndar
             # The Gaussian approximation is right for the average square, but large effects need their own variances.
             spread = coupled.root(r, normal)
             noise = spread * np.sqrt(var[r]) / coupled.sd(r)
-        product = problem.design.times(mean[r])
-        energy = (mean[r] + 2 * noise) @ product + np.sum(spread * problem.design.times(spread), axis=1)
-        share = energy / (problem.yty[r] - 2 * (mean[r] + noise) @ problem.xty[r] + 2 * energy)
+        energies = (mean[r] + 2 * noise) * problem.design.times(mean[r]) + spread * problem.design.times(spread)
+        share = problem.share_explained(r, energies, mean[r] + noise)
         shares.append(share + np.linalg.norm(loadings[r]) * random.standard_normal(_SHARE_DRAWS))
     return np.clip(shares, 0, 1)
 
@@ -94,7 +93,7 @@ def _fit(
     options: Options,
 ) -> tuple[Posterior, Approximation]:
     each = None, problem.responses, problem.sigma2
-    found = run_batch(_running(method), (search, design, tolerance(search)), each, lanes)
+    found = run_batch(_running(method), (search, design, tolerance(search)), each, lanes, sweeps=method is ascend)
     fits_noise = problem.sigma2 is None
     moving = functools.partial(response_at, scheme, design, problem, search, found, fits_noise)
     estimates = Estimates(search, found.prior, found.t, found.d)

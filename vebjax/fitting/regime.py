@@ -81,11 +81,9 @@ def objection_to_tap(design: Design, n: float) -> str | None:
     used = design.diagonal[design.diagonal > 0]
     if len(used) < TAP_COLUMNS or n < TAP_ROWS:
         return "the problem is small enough to sample exactly"
-    if not design.has_cheap_spectrum:
-        return "the design is too large to decompose"
     if np.sqrt(used.max() / used.min()) > TAP_NORMS:
         return "the columns differ widely in scale"
     excess = design.coupling.correlation_square.sum() / len(used) - len(used) / n
     if excess > TAP_EXCESS or design.nearest_correlations.max() > TAP_CORRELATION:
         return "the columns are correlated"
-    return None
+    return None if design.has_cheap_spectrum else "the design is too large to decompose"

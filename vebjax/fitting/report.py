@@ -49,7 +49,7 @@ def coefficient_table(fit: "Fit", level: float | None = None) -> pd.DataFrame:
     if level is not None:
         columns |= dict(zip(("low", "high"), fit.coef_interval(level), strict=True))
     if fit.constant.any():
-        columns["constant"] = np.broadcast_to(fit.constant, fit.coef.shape)
+        columns[fit.LEFT_OUT[0]] = np.broadcast_to(fit.constant, fit.coef.shape)
     index = pd.Index(fit.names or range(len(fit.constant)), name="name", tupleize_cols=False)
     if fit.layout.batched:
         responses = pd.Index(fit.layout.response_names or range(fit.layout.count), name="response", tupleize_cols=False)
@@ -129,11 +129,11 @@ def summarize(fit: "Fit", level: float) -> Summary:
         tables = {"Prior": _prior_table(fit, level)}
         if fit.has_signal:
             strongest = np.lexsort((-np.abs(fit.coef), fit.lfsr.round(6)))[:_STRONGEST]
-            tables["Strongest effects"] = coefficient_table(fit).iloc[strongest]
-    if fit.constant.any() and not hasattr(fit, "set_aside"):
+            tables["Strongest effects"] = coefficient_table(fit).iloc[strongest][list(fit.columns())]
+    if fit.constant.any():
         first = (fit.names or range(p))[np.argmax(fit.constant)]
         lines.append(
-            f"{fit.constant.sum()} columns (the first is {first!r}) are constant or explained by the covariates: their coefficients are 0."
+            f"{fit.constant.sum()} columns (the first is {first!r}) {fit.LEFT_OUT[1]}: their coefficients are 0."
         )
     tables = {name: table for name, table in tables.items() if len(table)}
     return Summary(f"Empirical Bayes fit: {fit.prior.name} prior, {size}", lines + fit.notes, tables)

@@ -53,6 +53,7 @@ class Fit:
     Results are NumPy arrays, and the costly ones are computed when first asked for.
     """
 
+    LEFT_OUT = "constant", "are constant or explained by the covariates"  # a column's name, and words for the summary
     parts: list[Part]
     layout: Layout
     notes: list[str] = dataclasses.field(default_factory=list)

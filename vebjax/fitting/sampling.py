@@ -58,7 +58,7 @@ def _run(group: list[Chains], shared: tuple, bar: tqdm) -> None:
     while active := [chains for chains in group if not chains.finished]:
         request = jax.tree.map(lambda *parts: np.concatenate(parts), *(chains.request() for chains in active))
         # A CPU takes one chain a call, which also balances the cores' loads.
-        answer = run_batch(run_chain, shared, request, row_bytes=2**24)
+        answer = run_batch(run_chain, shared, request, row_bytes=2**24, sweeps=True)
         count = len(request[-1]) // len(active)
         for k, chains in enumerate(active):
             chains.receive(*rows(answer, slice(k * count, (k + 1) * count)))
@@ -119,6 +119,11 @@ def fit_gibbs(
             sampled, np.median([Estimates(search, parameters, *each).sandwich_ratio() for each in fields], axis=0)
         )
 
+    def explained() -> np.ndarray:
+        each = zip(draws.beta, draws.t * draws.sigma2[..., None], problem.xty, strict=True)
+        energies = (beta * (xty - t + design.diagonal * beta) for beta, t, xty in each)
+        return np.stack([problem.share_explained(r, terms, draws.beta[r]) for r, terms in enumerate(energies)])
+
     diagonal = np.broadcast_to(design.diagonal, problem.xty.shape)
     has_twins = not search.prior.coefficients and (design.twins != np.arange(design.p)).any()
     r_hat, effective_size, converged, steps = np.array(
@@ -132,11 +137,12 @@ def fit_gibbs(
         converged=converged.astype(bool),
         steps=steps.astype(int),
         log_likelihood=None,
-        has_signal=has_any_signal(search, problem),
+        # Noisy LD can fake effects that show only jointly.
+        has_signal=has_any_signal(search, problem, draws.energy / draws.sigma2 if problem.inflation is None else None),
         marginals=Later.of(Marginals(draws.parameters, draws.t, diagonal, 1 / draws.sigma2)),
         covariance=Later(covariance),
         loadings=Later(lambda: _loadings(draws.beta, theta)),
-        explained=Later.of(draws.energy / (draws.energy + draws.residual_square)),
+        explained=Later(explained),
         draws=Draws(draws.beta, theta, draws.sigma2, r_hat, effective_size),
         twins=design.twins if has_twins else None,
     )

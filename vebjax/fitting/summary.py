@@ -33,6 +33,7 @@ class SummaryFit(Fit):
     is the weight moved to the identity and `inflation` the factor on the noise that allows for the panel's size.
     """
 
+    LEFT_OUT = "set_aside", "are set aside"
     set_aside: np.ndarray
     shrinkage: np.ndarray
     inflation: np.ndarray
@@ -147,7 +148,8 @@ def fit_summary(
     repairs = _examine(ld, z, ld_n, progress)
     edges = np.cumsum([0, *(len(each.kept) for each in repairs)])
     kept, width = np.concatenate([each.kept for each in repairs]), np.diff(edges).max()
-    xty = kept * lengths * z / np.repeat([each.inflation for each in repairs], np.diff(edges))
+    inflation = np.repeat([each.inflation for each in repairs], np.diff(edges))
+    xty = kept * lengths * z / inflation
     count = min(-(-p * int(width) // SHARD_ENTRIES), len(ld))
     fits_noise = (
         sigma2 is None
@@ -163,8 +165,9 @@ def fit_summary(
         places = np.concatenate([np.arange(edges[b], edges[b + 1]) for b in shards[k]])
         blocks = (repairs[b].apply(_block(ld, b), lengths[edges[b] : edges[b + 1]]) for b in shards[k])
         design = GramDesign(next(blocks).astype(float)) if len(ld) == 1 else BlockDesign(blocks, longest, width)
-        padded = np.pad(xty[places], (0, longest - len(places)))
-        return Regression(design, padded[None], np.array([total]), total, noise, np.array([k])), places
+        products, factors = np.pad([xty[places], inflation[places]], ((0, 0), (0, longest - len(places))))
+        factors = None if fits_noise else factors
+        return Regression(design, products[None], np.array([total]), total, noise, np.array([k]), factors), places
 
     with precision(dtype):
         search = checked_search(prior, fixed, bounds, optimizer, p)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from vebjax.data.designs import Coupling
+from vebjax.methods.expectations import expectations, precision_groups
 from vebjax.methods.likelihood import Fields, objective
 from vebjax.methods.solver import Solution, solve_differentiably
 from vebjax.methods.veb import Interference, summarize
@@ -13,7 +14,6 @@ from vebjax.priors.base import Fixed, Prior
 from vebjax.priors.grids import Grid
 from vebjax.priors.search import Bounds, Search
 from vebjax.priors.sketch import Sketch
-from vebjax.theory.expectations import expectations, precision_groups
 
 
 def predicted_bias(search: Search, d: Array, interference: Interference) -> Array:

@@ -105,6 +105,11 @@ def _scores(hyper: Hyperprior, z: Array, index: Array, fields: Fields) -> Array:
     return jax.jacfwd(lambda z: log_norms(hyper.decode(z).for_sampling(), index, fields))(z).T
 
 
+def _products(scores: Array) -> Array:
+    """scores·scoresᵀ, without the library call that a matrix product would put in the kernel."""
+    return jnp.sum(scores[:, None] * scores, axis=2)
+
+
 def _metric(hyper: Hyperprior, design: Operator, response: Response, chain: Chain) -> Array:
     """Roughly the information that a sweep's fields hold about z.
 
@@ -122,7 +127,7 @@ def _metric(hyper: Hyperprior, design: Operator, response: Response, chain: Chai
     d = design.diagonal[index] / chain.sigma2
     jitter = np.random.default_rng(0).standard_normal(len(index)).astype(d.dtype)
     scores = _scores(hyper, chain.z, index, Fields.of(d * chain.beta[index] + jnp.sqrt(d) * jitter, d))
-    metric = (scores * counts) @ scores.T + jnp.diag(0.2 / hyper.widths() ** 2)
+    metric = _products(scores * jnp.sqrt(counts)) + jnp.diag(0.2 / hyper.widths() ** 2)
     return metric.at[-1, -1].add(2 * response.n) if hyper.is_tied else metric
 
 
@@ -147,7 +152,7 @@ def _sweep_and_move(
         gain += residual.null_log_likelihood(sigma2) - residual.null_log_likelihood(chain.sigma2)
     back = small_cholesky(_metric(hyper, design, response, proposed))
     gain += jnp.log(jnp.diagonal(back) / jnp.diagonal(root)).sum()
-    gain += (jnp.sum(dice.step**2) - jnp.sum((step @ back) ** 2)) / (2 * dice.length**2)
+    gain += (jnp.sum(dice.step**2) - jnp.sum(jnp.sum(step[:, None] * back, axis=0) ** 2)) / (2 * dice.length**2)
     chain = choose((dice.length == 0) | ((dice.log_uniform < gain) & jnp.isfinite(gain)), proposed, chain)
 
     def climb() -> Chain:
@@ -155,7 +160,7 @@ def _sweep_and_move(
         score = scores.sum(1) + jax.grad(hyper.log_density)(chain.z)
         if hyper.is_tied:
             score = score.at[-1].add(_residual_square(design, response, chain) / chain.sigma2 - response.n)
-        stride = jnp.nan_to_num(eliminate(metric + scores @ scores.T, 1.5 * score)[0])
+        stride = jnp.nan_to_num(eliminate(metric + _products(scores), 1.5 * score)[0])
         z = jnp.clip(chain.z + stride / jnp.maximum(jnp.max(abs(stride) / hyper.widths()), 1), *hyper.limits())
         return chain._replace(z=z, sigma2=hyper.tied_variance(z) if hyper.is_tied else chain.sigma2)
 

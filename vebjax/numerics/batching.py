@@ -42,13 +42,14 @@ def _over_rows(function: Callable, lanes: int, shared: tuple, chunk: tuple) -> A
 
 
 @functools.lru_cache(maxsize=512)
-def _compiled(function: Callable, lanes: int, mesh: Mesh | None) -> Callable:
+def _compiled(function: Callable, lanes: int, mesh: Mesh | None, sweeps: bool) -> Callable:
     run = functools.partial(_over_rows, function, lanes)
+    jit: Callable = jit_with_kernels if sweeps else jax.jit
     if mesh is None:
-        return jit_with_kernels(run)
+        return jit(run)
     split = PartitionSpec("problems")
     sharded = jax.shard_map(run, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False)
-    return jit_with_kernels(sharded, out_shardings=NamedSharding(mesh, PartitionSpec()))
+    return jit(sharded, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
 def _place(tree: Any, mesh: Mesh | None, *axes: str) -> Any:
@@ -68,10 +69,13 @@ def _rows_per_worker(count: int, workers: int, row_bytes: int) -> int:
     return 1 << max(min((-(-count // workers) - 1).bit_length(), most.bit_length() - 1), 0)
 
 
-def run_batch(function: Callable, shared: tuple, problems: tuple, lanes: int = 1, row_bytes: int = 1) -> Any:
+def run_batch(
+    function: Callable, shared: tuple, problems: tuple, lanes: int = 1, row_bytes: int = 1, sweeps: bool = False
+) -> Any:
     """Stack `function(*shared, *problem)` over the leading axis of `problems`, as NumPy arrays.
 
-    `row_bytes` is the memory that one problem needs, where that is far more than its input.
+    `row_bytes` is the memory that one problem needs, where that is far more than its input. `sweeps` marks a
+    function whose time goes into scalar loops.
     """
     if is_traced((shared, problems)):
         return _over_rows(function, lanes, shared, problems)
@@ -82,7 +86,7 @@ def run_batch(function: Callable, shared: tuple, problems: tuple, lanes: int = 1
     on_cpu = jax.default_backend() == "cpu"
     threaded = on_cpu and mesh is None
     size = _rows_per_worker(count, mesh.size if mesh else CORES if threaded else 1, row_bytes)
-    compiled = _compiled(function, min(lanes, size) if on_cpu else size, mesh)
+    compiled = _compiled(function, min(lanes, size) if on_cpu else size, mesh, sweeps)
     size *= mesh.size if mesh else 1
     shared = _place(shared, mesh)
 

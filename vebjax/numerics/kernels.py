@@ -9,9 +9,18 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
 Result = TypeVar("Result")
 _ALLOWED = contextvars.ContextVar("kernels_allowed", default=False)
+
+# A kernel cannot hold library fusions, nor operations that are split over threads.
+_KERNEL_OPTIONS = {
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_multi_thread_eigen": False,
+}
 
 
 def _must_ask() -> bool:
@@ -19,7 +28,7 @@ def _must_ask() -> bool:
 
 
 def jit_with_kernels(function: Callable, **options: Any) -> Callable:
-    """`jax.jit`, without the library fusions that the kernel emitter cannot hold. Only here is `as_one_kernel` heeded."""
+    """`jax.jit` in which `as_one_kernel` is heeded."""
     if not _must_ask():
         return jax.jit(function, **options)
 
@@ -30,13 +39,26 @@ def jit_with_kernels(function: Callable, **options: Any) -> Callable:
         finally:
             _ALLOWED.reset(token)
 
-    return jax.jit(traced, compiler_options={"xla_cpu_experimental_ynn_fusion_type": ""}, **options)
+    return jax.jit(traced, compiler_options=_KERNEL_OPTIONS, **options)
 
 
 def as_one_kernel(loops: Callable[[], Result], is_plain: bool) -> Result:
-    """`is_plain` promises arithmetic alone: the emitter lacks sorts and library calls, which a user's prior might use."""
+    """`is_plain` promises arithmetic alone: a kernel cannot hold the sorts or library calls of a user's prior."""
     if not (is_plain and _ALLOWED.get()):
         return loops()
     from jax.experimental.scheduling_groups import xla_metadata_call
 
-    return xla_metadata_call(loops, xla_cpu_small_call="true", inlineable="false")()
+    closed, shapes = jax.make_jaxpr(loops, return_shape=True)()
+
+    def kernel(*inputs: Any) -> tuple[list, Any]:
+        # XLA aborts on a kernel with an input that optimisation has left unused, so one entry of each is read.
+        touched = sum(jnp.ravel(jax.random.key_data(x) if _is_key(x) else x)[:1].astype(float).sum() for x in inputs)
+        return jax.core.eval_jaxpr(closed.jaxpr, inputs), touched
+
+    call = xla_metadata_call(kernel, xla_cpu_small_call="true", inlineable="false")
+    outputs, _ = lax.optimization_barrier(call(*lax.optimization_barrier(closed.consts)))
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def _is_key(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from vebjax.methods.expectations import expectations, precision_groups
 from vebjax.methods.fixed_point import LinearResponse
 from vebjax.methods.likelihood import Fields, derivatives, objective, score_products
 from vebjax.methods.solver import climb, position
@@ -12,7 +13,6 @@ from vebjax.numerics.linalg import inverse, is_positive_definite
 from vebjax.priors.grids import Grid
 from vebjax.priors.search import Search, Space
 from vebjax.priors.sketch import Sketch
-from vebjax.theory.expectations import expectations, precision_groups
 
 _FAR = 25.0  # in the solver's coordinates: an interval that gets this far is unbounded
 

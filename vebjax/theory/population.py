@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from vebjax.data.validation import warn
+from vebjax.methods.expectations import expectations, field_law
 from vebjax.methods.solver import solve_differentiably
 from vebjax.numerics.arrays import Array, cast, float_type, is_traced
 from vebjax.numerics.linalg import inverse
 from vebjax.priors.base import Fixed, Prior
 from vebjax.priors.search import Bounds, Search
-from vebjax.theory.expectations import expectations, field_law
 
 
 class Functionals(NamedTuple):

@@ -1,0 +1,105 @@
+import itertools
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from helpers import enumerate_spike_slab, regression
+from numpy.testing import assert_allclose, assert_array_equal
+
+import vebjax as vb
+from vebjax.data.designs import MatrixDesign
+
+KNOWN = {"method": "gibbs", "fixed": True, "intercept": False}
+
+
+@pytest.mark.parametrize("as_columns", [False, True])
+def test_matches_enumeration_on_correlated_columns(as_columns, monkeypatch):
+    monkeypatch.setattr(MatrixDesign, "_prefers_gram", lambda *_: not as_columns)
+    X, y, _ = regression(40, 8, rho=0.8, sigma=5.0, scale=25.0, share=0.5)
+    X[:, 1] *= -1
+    _, mean, covariance, pip = enumerate_spike_slab(X, y, 0.7, 20.0, 25.0)
+    fit, sd = vb.fit(X, y, vb.SpikeSlab(0.7, 20.0), sigma2=25.0, **KNOWN), np.sqrt(np.diag(covariance))
+    assert_allclose(fit.pip, pip, atol=0.04)
+    assert_allclose(fit.coef / sd, mean / sd, atol=0.1)
+    assert_allclose(np.cov(fit.sample(4000).T) / np.outer(sd, sd), covariance / np.outer(sd, sd), atol=0.15)
+
+
+@pytest.mark.parametrize(("n", "p"), [(30, 6), (6, 8)], ids=["sweeps", "collapsed"])
+def test_the_prior_and_the_noise_are_drawn_from_their_exact_posterior(n, p):
+    X, y, _ = regression(n, p, rho=0.5, share=0.5, scale=6.0, seed=4)
+    unit = np.sqrt(y @ y / np.mean(np.sum(X * X, axis=0)))
+    grid = np.array(list(itertools.product(np.arange(0.05, 1, 0.1), np.linspace(-6, 4, 21), np.linspace(-9, 5, 29))))
+    fits = [enumerate_spike_slab(X, y, weight, unit * np.exp(z), np.exp(noise)) for weight, z, noise in grid]
+    # The hyperprior: uniform in the weight, logistic in the log scale, and flat in σ.
+    logs = np.array([fit[0] for fit in fits]) - 2 * np.logaddexp(grid[:, 1] / 2, -grid[:, 1] / 2) + grid[:, 2] / 2
+    weights = np.exp(logs - logs.max()) / np.exp(logs - logs.max()).sum()
+    fit = vb.fit(X, y, method="gibbs", intercept=False, chains=8)
+    posterior = fit.parts[0][1]
+    null_weight, scale = posterior.draws.theta[0].T
+    draws = np.column_stack([null_weight, np.log(scale / unit), np.log(posterior.draws.sigma2[0])])
+    sd = np.sqrt(weights @ grid**2 - (weights @ grid) ** 2)
+    assert_allclose(draws.mean(axis=0) / sd, weights @ grid / sd, atol=0.12)
+    assert_allclose(draws.std(axis=0), sd, rtol=0.15)
+    assert_allclose(1 - posterior.moments.value.null[0], weights @ [fit[3] for fit in fits], atol=0.04)
+
+
+def test_swaps_respect_a_prior_that_is_not_symmetric():
+    X, y, _ = regression(40, 6, rho=0.95, seed=2)
+    X, y = 3 * X * [1, -1, 1, 1, -1, 1], y + 3 * X[:, 2]
+    states = np.array(list(itertools.product([0.0, 1.0], repeat=6)))
+    weights = np.exp(-np.sum((y - states @ X.T) ** 2, axis=1) / 2) * (0.3 / 0.7) ** states.sum(1)
+    assert_allclose(
+        vb.fit(X, y, vb.Bernoulli(0.3), sigma2=1.0, **KNOWN).pip, weights @ states / weights.sum(), atol=0.04
+    )
+
+
+@pytest.mark.parametrize(
+    ("prior", "law"),
+    [(vb.Laplace(0.0, 1.0), dist.Laplace), (vb.from_numpyro(dist.Logistic, loc=0.0, scale=1.0), dist.Logistic)],
+    ids=["closed form", "quadrature"],
+)
+def test_matches_nuts_for_a_continuous_prior(prior, law):
+    X, y, _ = regression(40, 5, rho=0.7, share=0.6)
+
+    def model():
+        numpyro.sample("y", dist.Normal(X @ numpyro.sample("beta", law(0.0, 1.0).expand([5])), 1.0), obs=y)
+
+    nuts = numpyro.infer.MCMC(numpyro.infer.NUTS(model), num_warmup=500, num_samples=10_000, progress_bar=False)
+    nuts.run(jax.random.key(0))
+    draws, fit = np.asarray(nuts.get_samples()["beta"]), vb.fit(X, y, prior, sigma2=1.0, **KNOWN)
+    assert_allclose([fit.coef, fit.coef_sd], [draws.mean(axis=0), draws.std(axis=0)], atol=0.06)
+    assert_allclose(fit.coef_interval(0.8), np.quantile(draws, [0.1, 0.9], axis=0), atol=0.15)
+
+
+def test_identical_columns_share_equally_and_form_one_credible_set():
+    X, y, _ = regression(200, 30, share=0)
+    X[:, [11, 25]] = X[:, [3]]
+    X[:, 20] = -X[:, 7] + 1e-3 * X[:, 20]
+    fit = vb.fit(X, y + 30 * X[:, 3] + 30 * X[:, 7])
+    assert fit.pip[3] == fit.pip[11] == fit.pip[25] and fit.coef[3] == pytest.approx(10, rel=0.1)
+    assert fit.pip[7] == pytest.approx(fit.pip[20], abs=0.1)
+    assert sorted(found.columns.tolist() for found in fit.credible_sets()) == [[3, 11, 25], [7, 20]]
+    groups = fit.group_pip({"triple": [3, 11, 25], "other": [0]})
+    assert groups["triple"] == 1 and groups["other"] < 0.2
+
+
+def test_the_seed_alone_sets_the_answer():
+    X, y, _ = regression(200, 30, rho=0.5)
+    first = vb.fit(X, y, seed=1).coef
+    assert_array_equal(vb.fit(X, np.column_stack([-y, y]), seed=1).coef[1].round(6), first.round(6))
+    assert not np.array_equal(vb.fit(X, y, seed=2).coef, first)
+
+
+def test_a_run_that_is_cut_short_says_so():
+    X, y, _ = regression(200, 300, rho=0.99, share=0.5)
+    with pytest.warns(vb.ConvergenceWarning, match="max_sweeps"):
+        fit = vb.fit(X, y, max_sweeps=20)
+    assert not fit.converged and "NOT CONVERGED" in fit.summary()
+
+
+def test_pure_noise_selects_nothing():
+    X, Y, _ = regression(200, 30, rho=0.5, share=0, responses=100)
+    fit = vb.fit(X, Y, method="gibbs")
+    assert np.mean(fit.pip.max(axis=1) > 0.5) <= 0.05

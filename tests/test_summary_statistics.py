@@ -1,0 +1,99 @@
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import normal_means, regression
+from numpy.testing import assert_allclose
+from scipy import linalg, stats
+
+import vebjax as vb
+
+
+def marginal(X, y):
+    fits = [stats.linregress(column, y) for column in X.T]
+    return np.array([fit.slope for fit in fits]), np.array([fit.stderr for fit in fits])
+
+
+def blocks_problem(count, size, n, seed=0):
+    random = np.random.default_rng(seed)
+    ld = 0.8 ** abs(np.subtract.outer(range(size), range(size)))
+    effects = 6 * random.standard_normal((count, size)) * (random.random((count, size)) < 0.05)
+    z = effects @ ld + random.standard_normal((count, size)) @ np.linalg.cholesky(ld).T
+    return z.ravel(), [ld.astype(np.float32)] * count, effects.ravel() / np.sqrt(n)
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+def test_in_sample_ld_reproduces_the_fit_on_individuals(standardize):
+    X, y, _ = regression(300, 30, rho=0.6, scale=6.0)
+    X = X * np.linspace(1, 3, 30)
+    options = {"method": "mean_field", "standardize": standardize}
+    whole, summary = vb.fit(X, y, **options), vb.fit_summary(*marginal(X, y), 300, np.corrcoef(X.T), **options)
+    assert_allclose([summary.coef, summary.pip], [whole.coef, whole.pip], atol=1e-5)
+    assert summary.sigma2 == pytest.approx(whole.sigma2 / y.var(ddof=1)) and not summary.shrinkage.any()
+
+
+def test_identity_ld_and_small_effects_are_normal_means():
+    x, se, _ = normal_means(200)
+    fit = vb.fit_summary(x, se, 10**6, [np.eye(120), np.eye(80)])
+    assert_allclose(fit.coef, vb.fit_normal_means(x, se).coef, atol=0.01)
+
+
+def test_blocks_equal_the_whole_matrix():
+    z, blocks, _ = blocks_problem(4, 30, 10**5)
+    blocks = [blocks[0][:20, :20], blocks[0][:10, :10], *blocks[1:]]
+    fits = [vb.fit_summary(z, None, 10**5, ld, method="mean_field") for ld in (blocks, linalg.block_diag(*blocks))]
+    assert_allclose(fits[0].pip, fits[1].pip, atol=1e-4)
+
+
+def test_streamed_shards_agree_with_one_fit_in_memory(monkeypatch, tmp_path):
+    z, blocks, effects = blocks_problem(40, 50, 10**5)
+    whole = vb.fit_summary(z, None, 10**5, blocks)
+    monkeypatch.setattr("vebjax.fitting.summary.SHARD_ENTRIES", 40_000)
+    streamed = vb.fit_summary(z, None, 10**5, blocks)
+    assert "3 shards" in streamed.summary()
+    assert np.sum((streamed.coef - whole.coef) ** 2) < 0.03 * np.sum((whole.coef - effects) ** 2)
+    for name, error in whole.stderr.items():
+        assert abs(getattr(streamed.prior, name) - getattr(whole.prior, name)) < error
+        assert streamed.stderr[name] == pytest.approx(error, rel=0.4)
+    assert_allclose(streamed.variance_explained(), whole.variance_explained(), rtol=0.03)
+    streamed.save(tmp_path / "fit")
+    assert_allclose(vb.load(tmp_path / "fit").pip, streamed.pip)
+
+
+@pytest.mark.parametrize("ld_n", [None, 2000])
+def test_a_flipped_allele_is_named_and_a_lone_effect_is_not(ld_n):
+    ld = linalg.block_diag(0.95 ** abs(np.subtract.outer(range(39), range(39))), 1)
+    z = 9 * ld[20] + 12 * ld[39] + np.linalg.cholesky(ld) @ np.random.default_rng(0).standard_normal(40)
+    z[22] *= -1
+    fit = vb.fit_summary(pd.Series(z, [f"rs{j}" for j in range(40)]), None, 10**5, ld, ld_n=ld_n)
+    assert np.flatnonzero(fit.set_aside).tolist() == [22] and fit.coef[22] == 0 and "rs22" in fit.summary()
+    assert fit.pip[39] > 0.99 and fit.pip[19:22].sum() > 0.9
+
+
+@pytest.mark.parametrize("ld_n", [None, 25])
+def test_a_singular_or_indefinite_panel_is_repaired_and_reported(ld_n):
+    z, (ld,), _ = blocks_problem(1, 40, 10**5, seed=3)
+    panel = np.corrcoef(np.linalg.cholesky(ld) @ np.random.default_rng(0).standard_normal((40, 25))).round(1)
+    fit = vb.fit_summary(z, None, np.linspace(9e4, 1e5, 40), panel, ld_n=ld_n)
+    assert (
+        np.abs(fit.coef).max() * 10**2.5 < 1.5 * np.abs(z).max()
+        and fit.shrinkage[0] > 0.1
+        and "regularised" in fit.summary()
+    )
+
+
+def test_liability_factor_of_a_balanced_trait():
+    assert vb.liability_factor(0.5, 0.5) == pytest.approx(np.pi / 2)
+
+
+@pytest.mark.parametrize(
+    ("ld", "n", "message"),
+    [
+        (np.eye(3), 100, "ld has 3 variants, but beta has 4"),
+        (2 * np.eye(4), 100, "must hold correlations"),
+        ([np.eye(2), np.full((2, 2), np.nan)], 100, r"ld\[1\]\[0, 0\] is nan"),
+        (np.eye(4), [100, 100, 1, 100], r"n\[2\] is 1"),
+    ],
+)
+def test_bad_input_names_its_cause(ld, n, message):
+    with pytest.raises(ValueError, match=message):
+        vb.fit_summary(np.ones(4), np.ones(4), n, ld)

@@ -60,7 +60,7 @@ def enumerate_spike_slab(X, y, null_weight, scale, sigma2):
 
 
 def central_difference(function, step=1e-4):
-    return (function(step) - function(-step)) / (2 * step)
+    return np.asarray(function(step) - function(-step))[()] / (2 * step)
 
 
 @contextlib.contextmanager

@@ -48,10 +48,9 @@ QUICK = {
     ("SymmetricMixture", "debiased"),
     ("SpikeLaplace", "tap"),
     ("Laplace", "mean_field"),
-    ("Cauchy", "gibbs"),
     ("ScaleMixture", "tap"),
     ("Discrete", "gibbs"),
-    ("numpyro", "veb"),
+    ("Normal", "veb"),
     ("features", "gibbs"),
 }
 
@@ -60,18 +59,18 @@ def some_slow(names, slow):
     return [pytest.param(name, marks=pytest.mark.slow) if name in slow else name for name in names]
 
 
-@pytest.mark.parametrize("name", SHARED_LAW)
+@pytest.mark.parametrize("name", some_slow(SHARED_LAW, {"Cauchy", "own"}))
 def test_density_cdf_and_draws_describe_one_law(name, x64):
     prior = FAMILIES[name]
     draws = np.asarray(prior.sample(jax.random.key(0), 20_000))
     values, counts = np.unique(draws, return_counts=True)
     atoms = values[counts > 1]
-    edges = np.sinh(np.linspace(-16, 16, 200_000)) / 10
+    edges = np.sinh(np.linspace(-22, 22, 200_000)) / 1000
     masses = np.exp(prior.log_prob((edges[1:] + edges[:-1]) / 2)) * np.diff(edges)
     atom_masses = np.exp(prior.log_prob(atoms)) if len(atoms) else atoms
     assert masses.sum() + atom_masses.sum() == pytest.approx(1, abs=2e-5)
-    points = edges[70_000:130_000:1000]
-    integral = np.cumsum(masses)[69_999:129_999:1000] + (atoms <= points[:, None]) @ atom_masses
+    points = edges[50_000:150_000:1000]
+    integral = np.cumsum(masses)[49_999:149_999:1000] + (atoms <= points[:, None]) @ atom_masses
     assert_allclose(prior.cdf(points), integral, atol=2e-5)
     assert_allclose((draws <= points[:, None]).mean(axis=1), integral, atol=0.014)
     if name in NO_MOMENTS:
@@ -82,7 +81,9 @@ def test_density_cdf_and_draws_describe_one_law(name, x64):
         )
 
 
-@pytest.mark.parametrize("name", some_slow(FAMILIES, {"Cauchy", "Horseshoe", "numpyro"}))
+@pytest.mark.parametrize(
+    "name", some_slow(FAMILIES, {"Cauchy", "Horseshoe", "numpyro", "StudentT", "SymmetricMixture", "SpikeLaplace"})
+)
 def test_derivatives_match_finite_differences_under_jit_and_vmap(name, x64):
     prior = FAMILIES[name]
     b, t, theta = prior.sample(jax.random.key(1), P), jnp.linspace(-6, 6, P), prior.theta()
@@ -111,7 +112,9 @@ def test_derivatives_match_finite_differences_under_jit_and_vmap(name, x64):
     assert_allclose(by_field[0], tilt.mean, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", some_slow(SHARED_LAW, {"Cauchy", "StudentT", "numpyro", "Laplace"}))
+@pytest.mark.parametrize(
+    "name", some_slow(SHARED_LAW, {"Cauchy", "StudentT", "numpyro", "Laplace", "Horseshoe", "own"})
+)
 def test_parameters_are_recovered_within_their_standard_errors(name):
     prior, p = FAMILIES[name], 3000
     x = np.asarray(prior.sample(jax.random.key(2), p), float) + 0.7 * np.random.default_rng(2).standard_normal(p)

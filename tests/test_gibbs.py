@@ -20,10 +20,10 @@ def test_matches_enumeration_on_correlated_columns(as_columns, monkeypatch):
     X, y, _ = regression(40, 8, rho=0.8, sigma=5.0, scale=25.0, share=0.5)
     X[:, 1] *= -1
     _, mean, covariance, pip = enumerate_spike_slab(X, y, 0.7, 20.0, 25.0)
-    fit, sd = vb.fit(X, y, vb.SpikeSlab(0.7, 20.0), sigma2=25.0, **KNOWN), np.sqrt(np.diag(covariance))
+    fit, sd = vb.fit(X, y, vb.SpikeSlab(0.7, 20.0), sigma2=25.0, chains=16, **KNOWN), np.sqrt(np.diag(covariance))
     assert_allclose(fit.pip, pip, atol=0.04)
     assert_allclose(fit.coef / sd, mean / sd, atol=0.1)
-    assert_allclose(np.cov(fit.sample(4000).T) / np.outer(sd, sd), covariance / np.outer(sd, sd), atol=0.15)
+    assert_allclose(np.cov(fit.sample(16_000).T) / np.outer(sd, sd), covariance / np.outer(sd, sd), atol=0.15)
 
 
 @pytest.mark.parametrize(("n", "p"), [(30, 6), (6, 8)], ids=["sweeps", "collapsed"])
@@ -99,6 +99,7 @@ def test_a_run_that_is_cut_short_says_so():
     assert not fit.converged and "NOT CONVERGED" in fit.summary()
 
 
+@pytest.mark.slow
 def test_pure_noise_selects_nothing():
     X, Y, _ = regression(200, 30, rho=0.5, share=0, responses=100)
     fit = vb.fit(X, Y, method="gibbs")

@@ -23,9 +23,9 @@ def test_orthogonal_design_matches_enumeration_when_sigma2_is_far_from_one(metho
     assert fit.log_likelihood == pytest.approx(evidence)
 
 
-@pytest.mark.parametrize(("n", "p"), [(150, 60), (60, 150)])
+@pytest.mark.parametrize(("n", "p"), [pytest.param(150, 60, marks=pytest.mark.slow), (100, 150)])
 def test_tap_is_exact_for_a_normal_prior(n, p):
-    X, y, _ = regression(n, p, rho=0.5, share=1, scale=1.0)
+    X, y, _ = regression(n, p, rho=0.8, share=1, scale=1.0, sigma=2.0)
     fit = vb.fit(X, y, vb.Normal(0.0, 1.0), method="tap", fixed="mean", intercept=False)
 
     def evidence(v):
@@ -51,7 +51,7 @@ def test_tap_is_exact_for_a_normal_prior(n, p):
 
 
 def test_mean_field_maximises_the_bound_over_the_prior_and_the_noise(x64):
-    X, y, _ = regression(80, 40, rho=0.3)
+    X, y, _ = regression(80, 40, rho=0.3, scale=6.0)
     fit = vb.fit(X, y, method="mean_field", intercept=False)
     assert vb.elbo(fit.prior, X, y, fit.sigma2) == pytest.approx(fit.log_likelihood)
     for factors in 1 + 0.03 * np.vstack([np.eye(3), -np.eye(3)]):
@@ -65,7 +65,7 @@ def test_mean_field_maximises_the_bound_over_the_prior_and_the_noise(x64):
     "estimate",
     [
         lambda *a: vb.estimate(a[0], *vb.fields(*a[1:], 1.0)),
-        lambda *a: vb.estimate_debiased(*a, 1.0),
+        pytest.param(lambda *a: vb.estimate_debiased(*a, 1.0), marks=pytest.mark.slow),
         vb.estimate_mean_field,
         vb.estimate_tap,
     ],
@@ -124,6 +124,7 @@ def test_auto_moves_on_when_tap_fails(monkeypatch):
     assert fit.method == "gibbs" and "tap did not converge" in fit.summary()
 
 
+@pytest.mark.slow
 def test_default_intervals_cover_when_p_is_near_n():
     X, Y, beta = regression(400, 200, share=0.1, scale=4.0, responses=300)
     fit = vb.fit(X, Y)

@@ -56,6 +56,7 @@ def test_files_of_format_version_1_still_open(name):
     assert fit.names[0] == "x0" and "Converged" in fit.summary()
 
 
+@pytest.mark.slow
 def test_a_users_own_prior_is_saved_without_its_code(tmp_path):
     prior = vb.from_log_density(lambda b, scale: -((b / scale) ** 2), {"scale": 1.0})
     fit = vb.fit_normal_means(*normal_means(30)[:2], prior)

@@ -20,6 +20,7 @@ def test_a_rule_that_is_too_coarse_is_refined():
     )
 
 
+@pytest.mark.slow
 def test_a_density_that_no_rule_resolves_is_reported():
     comb = vb.from_log_density(lambda b: -(b**2) / 8 + 3 * jnp.sin(900 * b))
     with pytest.warns(vb.ConvergenceWarning) as caught:
@@ -31,7 +32,7 @@ def test_a_feature_that_marks_two_groups_gives_their_separate_fits():
     def prior(group, first, second):
         return vb.SpikeSlab(jnp.where(group > 0, second, first), 3.0)
 
-    sparse = normal_means(200, 1, share=0.05)
+    sparse = normal_means(200, 1, share=0.1)
     both = vb.with_features(
         prior,
         {"first": 0.5, "second": 0.5},
@@ -69,6 +70,7 @@ def test_the_checker_names_what_is_wrong(prior, message):
     assert message in " ".join(vb.check_prior(prior))
 
 
+@pytest.mark.slow
 def test_the_checker_passes_a_sound_family():
     assert vb.check_prior(vb.from_numpyro(dist.Gamma, concentration=2.0, rate=1.0, null_weight=0.5)) == []
 

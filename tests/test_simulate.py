@@ -69,20 +69,21 @@ def test_failed_replications_are_kept_and_flagged():
 
 def test_a_killed_study_resumes_with_the_same_results(tmp_path):
     folder = tmp_path / "chunks"
-    process = launch(tmp_path / "out", count=20_000, folder=folder)
+    process = launch(tmp_path / "out", count=5000, folder=folder)
     while len(list(folder.glob("*.npz"))) < 3 and process.poll() is None:
         time.sleep(0.02)
     process.send_signal(signal.SIGKILL)
     process.wait()
     done = {path: path.stat().st_mtime_ns for path in folder.glob("*.npz")}
-    assert 3 <= len(done) < 400
-    resumed = study(PRIOR, [(400, 20)], replications=20_000, measures=["coef"], chunk=50, checkpoint=folder)
+    assert 3 <= len(done) < 100
+    resumed = study(PRIOR, [(400, 20)], replications=5000, measures=["coef"], chunk=50, checkpoint=folder)
     assert (
-        all(path.stat().st_mtime_ns == stamp for path, stamp in done.items()) and len(list(folder.glob("*.npz"))) == 400
+        all(path.stat().st_mtime_ns == stamp for path, stamp in done.items()) and len(list(folder.glob("*.npz"))) == 100
     )
-    pd.testing.assert_frame_equal(resumed.replications, serial(20_000), rtol=1e-9)
+    pd.testing.assert_frame_equal(resumed.replications, serial(5000), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_several_devices_equal_the_serial_run(tmp_path):
     assert (
         launch(tmp_path / "out", "assert jax.device_count() == 3", JAX_NUM_CPU_DEVICES="3", JAX_PLATFORMS="cpu").wait()

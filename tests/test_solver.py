@@ -40,7 +40,7 @@ def test_maxima_on_the_boundary_are_reached_exactly():
 
 @pytest.mark.parametrize("start", [vb.SpikeSlab(1.0, 1.0), vb.SpikeSlab(0.0, 1e-9), vb.SpikeSlab(0.999, 1e5)])
 def test_poor_starts_reach_the_maximum(start):
-    assert vb.estimate(start, T, D).objective == pytest.approx(vb.estimate(START, T, D).objective, abs=1e-7)
+    assert vb.estimate(start, T, D).objective == pytest.approx(float(vb.estimate(START, T, D).objective), abs=1e-7)
 
 
 def test_a_class_finds_the_global_maximum_of_weak_signals():

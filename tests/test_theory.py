@@ -44,9 +44,9 @@ def test_limit_law_and_debiasing_against_simulation():
         vb.simulate.Case(prior, fixed="scale"), [(n, p)], ["veb", "debiased"], sigma2=0.25, replications=2000
     ).table
     veb, debiased = table.itertuples()
-    assert veb.bias == pytest.approx(law.bias[0], rel=0.2)
+    assert veb.bias == pytest.approx(float(law.bias[0]), rel=0.2)
     assert abs(debiased.bias) < 0.2 * veb.bias
-    assert debiased.mse == pytest.approx(law.covariance[0, 0], rel=0.25)
+    assert debiased.mse == pytest.approx(float(law.covariance[0, 0]), rel=0.25)
 
 
 def test_elbo_bounds_the_evidence_and_meets_it_on_an_orthogonal_design():
@@ -56,13 +56,14 @@ def test_elbo_bounds_the_evidence_and_meets_it_on_an_orthogonal_design():
     assert vb.elbo(prior, orthogonal, y, 1.5) == pytest.approx(enumerate_spike_slab(orthogonal, y, 0.6, 2.0, 1.5)[0])
 
 
+@pytest.mark.slow
 def test_exact_fisher_information_tends_to_v():
     """Theorem 3.5. The exact score is the posterior mean of Σ ∇ℓ, so its variance over data sets is the information."""
     prior, p = vb.Bernoulli(0.3), 10
     *statistics, _ = vb.simulate.replicate(prior, p**3, p, 600)
     pip = vb.fit_gram(*statistics, prior, fixed=True, sigma2=1.0, method="gibbs").pip
     scores = np.sum(pip / 0.3 - (1 - pip) / 0.7, axis=1)
-    assert np.mean(scores**2) / p == pytest.approx(vb.functionals(prior).V[0, 0], rel=0.2)
+    assert np.mean(scores**2) / p == pytest.approx(float(vb.functionals(prior).V[0, 0]), rel=0.2)
 
 
 def test_mean_field_marginals_approach_the_oracles_as_n_grows():

@@ -72,28 +72,58 @@ def _as_in_sample(ld: np.ndarray, z: np.ndarray) -> Repair | None:
     return rest and rest._replace(kept=kept)
 
 
+class _Model:
+    """z ~ N(0, R̃ + τR̃²), as under normal effects, over a grid of shrinkages and of τ."""
+
+    def __init__(self, ld: np.ndarray, ld_n: float) -> None:
+        self.values, self.vectors = np.linalg.eigh(ld)
+        # Negative eigenvalues must end up well above zero.
+        negative = min(self.values[0], 0)
+        self.shrinkages = np.maximum(_SHRINKAGES, max(-2 * negative / (1 - 2 * negative), 1 / ld_n))
+        self.shrunk = self.values + self.shrinkages[:, None] * (1 - self.values)
+        variances = self.shrunk[:, None] * (1 + _SIGNALS[:, None] * self.shrunk[:, None])
+        self._log_dets, self._precisions = np.log(variances).sum(axis=2), 1 / variances
+
+    def best(self, z: np.ndarray) -> tuple[int, float]:
+        """The likeliest shrinkage, by its index, and −2 log-likelihood there."""
+        misfit = np.min(self._log_dets + self._precisions @ (z @ self.vectors) ** 2, axis=1)
+        return int(misfit.argmin()), misfit.min()
+
+    def flips(self, z: np.ndarray) -> np.ndarray:
+        """Variants that fit far better with the other sign. Left in, they raise the shrinkage that would hide them."""
+        found = np.zeros(len(z), bool)
+        while found.mean() < 0.2:
+            row, misfit = self.best(z)
+            joint, diagonal = (
+                self.vectors @ (z @ self.vectors / self.shrunk[row]),
+                self.vectors**2 @ (1 / self.shrunk[row]),
+            )
+            candidate = np.arange(len(z)) == np.argmax(z * (joint - z * diagonal))
+            if misfit - self.best(np.where(candidate, -z, z))[1] < _SURPRISE**2:
+                break
+            found, z = found ^ candidate, np.where(candidate, -z, z)
+        return found
+
+
 def _as_outside(ld: np.ndarray, z: np.ndarray, ld_n: float) -> Repair:
-    """Shrink by the amount that makes z likeliest under normal effects: z ~ N(0, R̃ + τR̃²)."""
+    """Shrink by the amount that makes z likeliest."""
     kept = np.ones(len(z), bool)
     for _ in range(_ROUNDS):
-        values, vectors = np.linalg.eigh(ld[np.ix_(kept, kept)])
-        # Negative eigenvalues must end up well above zero.
-        least = max(-2 * values[0] / (1 - 2 * min(values[0], 0)), 1 / ld_n)
-        shrinkages = np.maximum(_SHRINKAGES, least)[:, None, None]
-        shrunk = (1 - shrinkages) * values + shrinkages
-        variances = shrunk + _SIGNALS[:, None] * shrunk**2
-        misfit = np.sum(np.log(variances) + (z[kept] @ vectors) ** 2 / variances, axis=2)
-        row = misfit.min(axis=1).argmin()
-        squares, size = z[kept] ** 2, kept.sum()
-        ld_score = max((values @ values - size**2 / ld_n) / size, 1)
-        signal = max((squares.sum() - size) / ld_score, squares.max() - 2 * np.log(size), 0)  # n times the block's h²
+        model, own = _Model(ld[np.ix_(kept, kept)], ld_n), z[kept]
+        row = model.best(own)[0]
+        ld_score = max((model.values @ model.values - len(own) ** 2 / ld_n) / len(own), 1)
+        signal = max(
+            (own @ own - len(own)) / ld_score, np.max(own**2) - 2 * np.log(len(own)), 0
+        )  # n times the block's h²
         # The panel's sampling error in R, times the effects, is further noise in z.
         inflation = 1 + signal / ld_n
-        found = _contradictions(vectors / shrunk[row, 0] @ vectors.T, z[kept] / np.sqrt(inflation), flips_only=False)
+        if not (found := model.flips(own)).any():
+            precision = model.vectors / model.shrunk[row] @ model.vectors.T
+            found = _contradictions(precision, own / np.sqrt(inflation), flips_only=False)
         kept[kept] = ~found
         if not found.any():
             break
-    return Repair(kept, float(shrinkages[row, 0, 0]), float(inflation))
+    return Repair(kept, float(model.shrinkages[row]), float(inflation))
 
 
 def repair(ld: np.ndarray, z: np.ndarray, ld_n: float | None) -> Repair:

@@ -19,7 +19,7 @@ _WHOLE_LEVELS = (-30, -22, -15, -10, -7, -4.5, -3, -2, -1, 0, 1, 1.8, 3, 4.5, 7,
 _PRIOR_LEVELS = (-10, -4.5, -2, 0, 1.8, 4.5, 10, 22)
 _GRADED_LEVELS = (-22, -10, -4.5, -1)  # the prior's approach to its anchor, repeated at the likelihood's scale
 _AROUND_OBSERVATION = (-6.3, -2.9, 0, 2.9, 6.3)  # standard errors
-_AROUND_MODE = (-22, -8, -3.6, 0, 3.6, 8, 22)  # local widths
+_AROUND_MODE = (-20, -8, -3.6, 0, 3.6, 8, 20)  # local widths
 
 
 @dataclass(frozen=True)

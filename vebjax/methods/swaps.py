@@ -1,4 +1,4 @@
-"""Metropolis moves that exchange the effects of near-duplicate columns, between which single-site draws stick."""
+"""Moves that exchange the effects of near-duplicate columns, between which single-site draws stick."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -48,7 +48,8 @@ def swap(
             gain += change[side] * pull / sigma2
             if not prior.IS_SYMMETRIC:
                 gain += law_of(i).log_prob(new[side]) - law_of(i).log_prob(old[side])
-        accepted = (jnp.log(take(uniform, j)) < gain) & ~is_minor(beta, j)
+        # Barker's rule: under Metropolis's, identical columns would always swap, and then always swap back.
+        accepted = (jnp.log(take(uniform, j) / (1 - take(uniform, j))) < gain) & ~is_minor(beta, j)
 
         def apply(state: tuple) -> tuple:
             return (

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
@@ -27,6 +28,10 @@ def _project(x: Array, lower: Array, upper: Array) -> Array:
     return jnp.where(x <= lower + slack, lower, jnp.where(x >= upper - slack, upper, x))
 
 
+def _is_newton(state: Any) -> bool:
+    return isinstance(state, NewtonState)
+
+
 def maximize(
     derivatives: Callable[[Array], tuple[Array, Array, Array]],
     objective: Callable[[Array], Array],
@@ -45,7 +50,8 @@ def maximize(
     optimizer = newton() if optimizer is None else optax.with_extra_args_support(optimizer)
     start = _project(start, lower, upper)
     initial = optimizer.init(start)
-    is_newton = isinstance(initial, NewtonState)
+    is_newton = _is_newton(initial)
+    has_newton = any(map(_is_newton, jax.tree.leaves(initial, is_leaf=_is_newton)))  # alone, or in a chain
     max_steps = max_steps or (NEWTON_STEPS if is_newton else FIRST_ORDER_STEPS)
     tolerance = by_precision(start, 1e-8 if is_newton else 1e-10, 2e-5)
 
@@ -55,10 +61,10 @@ def maximize(
     def advance(carry: tuple) -> tuple:
         x, state, _, _, steps = carry
         value, grad, hessian = (-part / size for part in derivatives(x))
-        extras = {"value": value, "hessian": hessian, "lower": lower, "upper": upper, "value_fn": loss}
+        extras = {"hessian": hessian, "lower": lower, "upper": upper} if has_newton else {"value_fn": loss}
         # Without this mask, momentum and curvature estimates stall against the bounds.
         slope = grad if is_newton else jnp.where(pushes_outward(-grad, x, lower, upper), 0, grad)
-        update, state = optimizer.update(slope, state, x, grad=slope, **extras)
+        update, state = optimizer.update(slope, state, x, value=value, grad=slope, **extras)
         if is_newton:
             # What remains after a short Newton step is smaller by about the square of its length.
             value, promise = state.value, state.promise * jnp.minimum(1, (300 * state.length) ** 2)

@@ -1,0 +1,165 @@
+"""Summary statistics: height on chromosome 22, simulated mouse traits beside LDpred2 and viprs, and genome scale."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from bed_reader import to_bed
+from harness import HERE, call_r, in_fresh_process, report, run_parts, timed
+
+import vebjax as vb
+
+SHARES = (0.001, 0.001, 0.01, 0.01, 0.1, 0.1)
+
+
+def height(options):
+    with tempfile.TemporaryDirectory() as folder:
+        files = options.data / "formats"
+        command = [
+            sys.executable,
+            "-m",
+            "vebjax",
+            "sumstats",
+            files / "ukb_height_chr22.fastGWA.gz",
+            "--panel",
+            files / "1000G_eur_chr22",
+            "--out",
+            f"{folder}/o",
+        ]
+        seconds, _ = timed(
+            lambda: subprocess.run(
+                command, check=True, capture_output=True, env=os.environ | {"XDG_CACHE_HOME": folder}
+            )
+        )
+        summary = json.loads(Path(folder, "o.summary.json").read_text())
+    print(
+        {
+            name: summary[name]
+            for name in ("converged", "heritability", "heritability_interval", "nonzero_share", "dropped")
+        }
+    )
+    report("seconds from a cold start", seconds, most=60)
+
+
+def mice(options):
+    data, random = np.load(options.data / "mice.npz"), np.random.default_rng(0)
+    order = random.permutation(len(data["y"]))
+    everyone = data["X"].astype(float)
+    keep = np.flatnonzero(
+        np.char.isdigit(data["chrom"])
+        & np.all([everyone[rows].std(axis=0) > 0.1 for rows in np.split(order, [1000, 1400])], axis=0)
+    )
+    keep = keep[np.lexsort((data["mbp"][keep], data["chrom"][keep].astype(int)))]
+    study, panel, test = (everyone[np.ix_(rows, keep)] for rows in np.split(order, [1000, 1400]))
+    n, p = study.shape
+    effects = (
+        random.standard_normal((p, len(SHARES)))
+        * (random.random((p, len(SHARES))) < SHARES)
+        / study.std(axis=0)[:, None]
+    )
+    effects /= (study @ effects).std(axis=0)
+    Y, future = (rows @ effects + random.standard_normal((len(rows), len(SHARES))) for rows in (study, test))
+    centred, Y = study - study.mean(axis=0), Y - Y.mean(axis=0)
+    lengths = np.sum(centred**2, axis=0)[:, None]
+    beta = centred.T @ Y / lengths
+    se = np.sqrt((np.sum(Y**2, axis=0) / lengths - beta**2) / (n - 2))
+    ids, chromosome, position = (
+        np.array([f"rs{j}" for j in range(p)]),
+        data["chrom"][keep].astype(int),
+        (1e6 * data["mbp"][keep]).astype(int) + 1,
+    )
+
+    def score(name, seconds, weights):
+        fits = [np.corrcoef(test @ w, y)[0, 1] ** 2 for w, y in zip(weights, future.T, strict=True)]
+        print(f"| {name} | {np.mean(fits):.3f} | {np.median(seconds):.1f} s | {np.round(fits, 3)} |", flush=True)
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        to_bed(
+            folder / "panel.bed",
+            panel,
+            {
+                "sid": ids,
+                "chromosome": chromosome.astype(str),
+                "bp_position": position,
+                "allele_1": ["A"] * p,
+                "allele_2": ["G"] * p,
+            },
+        )
+        runs = []
+        for k in range(len(SHARES)):
+            columns = {
+                "CHR": chromosome,
+                "SNP": ids,
+                "POS": position,
+                "A1": "A",
+                "A2": "G",
+                "N": n,
+                "AF1": study.mean(axis=0) / 2,
+            }
+            pd.DataFrame(columns | {"BETA": beta[:, k], "SE": se[:, k], "P": 0.5}).to_csv(
+                folder / f"{k}.fastGWA", sep="\t", index=False
+            )
+            runs.append(
+                timed(lambda k=k: vb.genetics.fit_gwas(folder / f"{k}.fastGWA", folder / "panel", cache=folder / "ld"))
+            )
+        print("converged", [run.fit.converged for _, run in runs], "sweeps", [run.fit.steps for _, run in runs])
+        score(
+            "vebjax",
+            [s for s, _ in runs],
+            [run.variants.set_index("id")["coef"].reindex(ids, fill_value=0) for _, run in runs],
+        )
+        table = call_r(
+            options, "ldpred2", panel=panel, position=position + 1e9 * chromosome, beta=beta, se=se, n=n
+        ).reshape(len(SHARES), -1)
+        score("LDpred2-auto", table[:, 0], table[:, 1:])
+        subprocess.run(
+            [options.viprs_python, HERE / "viprs_peer.py", folder, str(len(SHARES))],
+            check=True,
+            stdout=subprocess.DEVNULL,
+        )
+        saved = [np.load(folder / f"viprs_{k}.npz") for k in range(len(SHARES))]
+        # Its weights are for standardised genotypes.
+        score(
+            "viprs",
+            [each["seconds"] for each in saved],
+            [pd.Series(each["beta"], each["id"]).reindex(ids, fill_value=0) / study.std(axis=0) for each in saved],
+        )
+
+
+def fit_genome(p):
+    random, n, z, effects = np.random.default_rng(0), 200_000, [], []
+    with tempfile.TemporaryDirectory() as folder:
+        kinds = [
+            (rho ** abs(np.subtract.outer(range(size), range(size)))).astype(np.float32)
+            for size, rho in ((1000, 0.9), (1000, 0.7), (500, 0.95))
+        ]
+        roots = [np.linalg.cholesky(ld.astype(float)) for ld in kinds]
+        while (done := sum(map(len, z))) < p:
+            kind = 2 if p - done == 500 else random.integers(3)
+            size = len(kinds[kind])
+            np.save(f"{folder}/{len(z)}.npy", kinds[kind])
+            effects.append(3 * random.standard_normal(size) * (random.random(size) < 0.005))
+            z.append(kinds[kind] @ effects[-1] + roots[kind] @ random.standard_normal(size))
+        ld = vb.genetics.panel.Blocks(Path(folder), len(z))
+        seconds, fit = timed(lambda: vb.fit_summary(np.concatenate(z), None, n, ld))
+    return (
+        seconds,
+        f"converged {fit.converged}, non-zero share {1 - fit.prior.null_weight:.4f} of 0.005, r {np.corrcoef(fit.coef, np.concatenate(effects))[0, 1]:.2f}",
+    )
+
+
+def genome(_):
+    for p in (10**5, 10**6):
+        (seconds, outcome), peak = in_fresh_process(fit_genome, p)
+        report(f"{p} variants ({outcome}): seconds", seconds, most=600)
+        report("  GB", peak, most=8)
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, height, mice, genome)

@@ -1,0 +1,29 @@
+"""viprs on a folder's panel and GWAS files, with windowed LD. Run by gwas.py, in an environment that has viprs."""
+
+import sys
+import time
+from pathlib import Path
+
+import magenpy
+import numpy as np
+import viprs
+
+folder, count = Path(sys.argv[1]), int(sys.argv[2])
+magenpy.GWADataLoader(str(folder / "panel"), temp_dir=str(folder)).compute_ld(
+    "windowed", output_dir=str(folder / "viprs"), kb_window_size=3000
+)
+for k in range(count):
+    data = magenpy.GWADataLoader(
+        ld_store_files=str(folder / "viprs/*/chr_*"),
+        sumstats_files=str(folder / f"{k}.fastGWA"),
+        sumstats_format="fastGWA",
+        temp_dir=str(folder),
+    )
+    start = time.perf_counter()
+    table = viprs.VIPRS(data).fit().to_table()
+    np.savez(
+        folder / f"viprs_{k}.npz",
+        seconds=time.perf_counter() - start,
+        id=table["SNP"].to_numpy(str),
+        beta=table["BETA"].to_numpy(),
+    )

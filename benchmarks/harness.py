@@ -64,7 +64,7 @@ def call_r(options, name, **arrays):
     """Call a function of peers.R on matrices. Returns the numbers that it gives back."""
     with tempfile.TemporaryDirectory() as folder:
         for key, array in arrays.items():
-            matrix = np.atleast_1d(array)
+            matrix = np.atleast_1d(array).astype(float)
             header = [len(matrix), np.size(matrix) // len(matrix)]
             np.concatenate([header, np.ravel(matrix, order="F")]).tofile(Path(folder, f"{key}.in"))
         subprocess.run([options.rscript, HERE / "peers.R", name], cwd=folder, check=True, stdout=subprocess.DEVNULL)

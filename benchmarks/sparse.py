@@ -66,10 +66,10 @@ def selection(_):
 def scales(_):
     """The measurement behind the default λ."""
     theory = 1 / np.sqrt(99 * 500 * np.log(500))
-    for lam in (theory / 3, theory, theory * 3, "learn"):
+    for lam in (theory / 2, theory, theory * 2, theory * 4, "learn"):
         summarize(
             f"equicorrelated, lam = {lam}",
-            [one_run(*SETTINGS["equicorrelated"], seed, lam=lam) for seed in range(1000, 1020)],
+            [one_run(*SETTINGS["equicorrelated"], seed, lam=lam) for seed in range(1000, 1030)],
         )
 
 

@@ -34,8 +34,8 @@ class LeastSquares(NamedTuple):
 
 
 def _padded(size: int) -> int:
-    """Round up by at most a quarter, so that cross-validation folds share compiled code."""
-    step = max(1 << max(size.bit_length() - 3, 0), 16)
+    """Round up by at most an eighth, so that cross-validation folds share compiled code."""
+    step = max(1 << max(size.bit_length() - 4, 0), 16)
     return -(-size // step) * step
 
 
@@ -75,6 +75,9 @@ class Design:
     def operator(self, passes: float = np.inf) -> Operator:
         """The form that is cheapest for so many passes over the coordinates."""
         return Gram(self.gram, self.diagonal)
+
+    def sampling_operator(self) -> Operator:
+        return self.operator()
 
     @cached_property
     def spectrum(self) -> Spectrum:
@@ -190,17 +193,33 @@ class MatrixDesign(Design):
     def strips(self) -> Iterator[tuple[int, int, np.ndarray]]:
         if not self._is_wide:
             return super().strips()
-        step = max(_STRIP // self.p, 64)
-        return ((start, 0, self.X[:, start : start + step].T @ self.X) for start in range(0, self.p, step))
+        # Single precision is twice as fast, and enough to rank correlations. Unit columns keep it from overflowing.
+        step, unit, norms = max(_STRIP // self.p, 64), (self.X * self.inverse_norms).astype(np.float32), np.sqrt(self.diagonal)
+        return ((k, 0, unit[:, k : k + step].T @ unit * norms[k : k + step, None] * norms) for k in range(0, self.p, step))
+
+    @cached_property
+    def nearest(self) -> Neighbours:
+        index, cross = Design.nearest.func(self)  # type: ignore[attr-defined]
+        if self._is_wide:
+            cross = np.where(cross != 0, [np.einsum("ij,ij->j", self.X, self.X.take(row, axis=1)) for row in index], 0)
+        return Neighbours(index, cross)
 
     def operator(self, passes: float = np.inf) -> Operator:
         return super().operator() if self._prefers_gram(passes) else self._columns
 
+    def sampling_operator(self) -> Operator:
+        """Sweeps over a large X wait on memory, and rounding it to single precision is far below a sampler's error."""
+        is_safe = np.all(np.abs(np.log10(self.diagonal[self.diagonal > 0])) < 20)
+        return self._in_blocks(np.float32) if self._is_wide and self.X.size > _STRIP and is_safe else self.operator()
+
     @cached_property
     def _columns(self) -> Columns:
+        return self._in_blocks(np.float64)
+
+    def _in_blocks(self, dtype: type) -> Columns:
         n, p = self.X.shape
         blocks = np.pad(self.X.T, ((0, -p % BLOCK), (0, _padded(n) - n))).reshape(-1, BLOCK, _padded(n))
-        return Columns(blocks, blocks @ blocks.transpose(0, 2, 1), self.diagonal)
+        return Columns(blocks.astype(dtype, copy=False), blocks @ blocks.transpose(0, 2, 1), self.diagonal)
 
     @cached_property
     def coupling(self) -> Coupling:

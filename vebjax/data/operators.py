@@ -117,17 +117,21 @@ class Columns(Operator):
     def _split(self, vector: Array) -> Array:
         return jnp.pad(vector, (0, -len(vector) % BLOCK)).reshape(-1, BLOCK)
 
+    def _narrow(self, vector: Array) -> Array:
+        """Products run in the precision of the columns, which may be lower than that of the sums."""
+        return vector.astype(self.blocks.dtype)
+
     def _column(self, j: Array) -> Array:
         return take(self.blocks.reshape(-1, self.blocks.shape[-1]), j)
 
     def image(self, beta: Array) -> Array:
-        return jnp.tensordot(self._split(beta), self.blocks)
+        return jnp.tensordot(self._narrow(self._split(beta)), self.blocks).astype(beta.dtype)
 
     def product(self, image: Array) -> Array:
-        return (self.blocks @ image).ravel()[: len(self.diagonal)]
+        return (self.blocks @ self._narrow(image)).ravel()[: len(self.diagonal)].astype(image.dtype)
 
     def entry(self, image: Array, j: Array) -> Array:
-        return self._column(j) @ image
+        return (self._column(j) @ self._narrow(image)).astype(image.dtype)
 
     def add(self, image: Array, j: Array, change: Array) -> Array:
         return image + change * self._column(j)
@@ -148,9 +152,10 @@ class Columns(Operator):
                 return jnp.where(k * BLOCK + j < size, update(k * BLOCK + j, rest), 0)
 
             block = Gram(take(self.grams, k), take(diagonals, k))
-            after, _, others = block.sweep(update_within, before, columns @ state.image, backward)
+            products = (columns @ self._narrow(state.image)).astype(beta.dtype)
+            after, _, others = block.sweep(update_within, before, products, backward)
             return Swept(
-                put(state.beta, k, after), state.image + (after - before) @ columns, put(state.others, k, others)
+                put(state.beta, k, after), state.image + self._narrow(after - before) @ columns, put(state.others, k, others)
             )
 
         new, image, others = lax.fori_loop(0, count, sweep_block, Swept(old, image, old))

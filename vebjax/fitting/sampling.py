@@ -28,7 +28,7 @@ FLAT_IN_SIGMA = (
     -0.5,
     0.0,
 )  # as (shape, rate): free of units, and proper at zero, where the likelihood is finite if p > n
-_MOST_UPDATES = 2e7  # coordinate updates of one chain, after which a small problem gives up
+_MOST_UPDATES = 1.6e7  # coordinate updates of one chain, after which a small problem gives up
 _FEW_ROWS = 256  # up to which the collapsed move pays
 _STORED = 2**26  # numbers kept as draws, over all responses
 
@@ -45,7 +45,7 @@ def _chains(problem: Regression, hyper: Hyperprior, options: Options) -> list[Ch
     # Sweeps of a small problem cost next to nothing, so it is given more than convergence asks for.
     kept = int(np.clip(25_000 // p, 128 if p <= 5000 else 64, 1024))
     segment = 1 << int(np.clip(np.log2(2**16 / p), 4, 9))
-    most = options.max_sweeps or int(np.clip(_MOST_UPDATES / p, 3000, 400_000))
+    most = options.max_sweeps or int(np.clip(_MOST_UPDATES / p, 1500, 400_000))
     chains = []
     for r in range(len(problem)):
         start = rows(starts, r)
@@ -87,7 +87,7 @@ def fit_gibbs(
     factor = None
     if problem.n <= _FEW_ROWS and design.p > problem.n and chains[0].hyper.walks and is_normal_mixture(search.prior):
         factor = design.factor(problem.n)
-    shared = (jax.device_put(Layouts(design.operator(), design.neighbours, factor)),)
+    shared = (jax.device_put(Layouts(design.sampling_operator(), design.neighbours, factor)),)
     size, results = max(_STORED // working, 1), []
     hidden = None if options.progress is None else not options.progress
     with tqdm(desc="gibbs", unit=" sweeps", delay=3, leave=False, disable=hidden) as bar:

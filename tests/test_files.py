@@ -15,9 +15,12 @@ from vebjax.genetics.panel import cut_points
 FORMATS = {
     "plink2": "#CHROM\tPOS\tID\tREF\tALT\tA1\tTEST\tOBS_CT\tBETA\tSE\tT_STAT\tP\tERRCODE\n1\t50\trs1\tG\tA\tG\tADD\t900\t0.2\t0.1\t2\t0.05\t.\n",
     "plink2 logistic": "#CHROM\tPOS\tID\tREF\tALT\tA1\tOMITTED\tOBS_CT\tOR\tLOG(OR)_SE\tZ_STAT\n1\t50\trs1\tA\tG\tG\tA\t900\t1.2214028\t0.1\t2\n",
-    "ssf": "chromosome\tbase_pair_location\teffect_allele\tother_allele\tbeta\tstandard_error\teffect_allele_frequency\tp_value\tvariant_id\trsid\tn\n1\t50\tG\tA\t0.2\t0.1\t#NA\t0.05\t1_50_A_G\trs1\t900\n",  # noqa: E501
+    "ssf": "chromosome\tbase_pair_location\teffect_allele\tother_allele\tbeta\tstandard_error\teffect_allele_frequency\tp_value\tvariant_id\trsid\tn\n1\t50\tG\tA\t0.2\t0.1\t#NA\t0.05\t1_50_A_G\trs1\t900\n",
     "cojo": "SNP A1 A2 freq b se p N\nrs1 g a 0.3 0.2 0.1 0.05 900\n",
-    "regenie": "CHROM GENPOS ID ALLELE0 ALLELE1 A1FREQ N TEST BETA SE CHISQ LOG10P EXTRA\n1 50 rs1 A G 0.3 900 ADD 0.2 0.1 4 1.3 NA\n",
+    "regenie": (
+        "CHROM GENPOS ID ALLELE0 ALLELE1 A1FREQ N TEST BETA SE CHISQ LOG10P EXTRA\n"
+        "1 50 rs1 A G 0.3 900 ADD 0.2 0.1 4 1.3 NA\n"
+    ),
     "ldsc": "N\tZ\tSNP\tA2\tA1\n900.000\t2.000\trs1\tA\tG\n",
     "fastgwa": "CHR\tSNP\tPOS\tA1\tA2\tN\tAF1\tBETA\tSE\tP\n1\trs1\t50\tG\tA\t900\t0.3\t0.2\t0.1\t0.05\n",
 }

@@ -17,7 +17,8 @@ PRIOR = vb.Bernoulli(0.5)
 SCRIPT = """
 import sys, jax, vebjax as vb
 {setup}
-result = vb.simulate.study(vb.Bernoulli(0.5), [(400, 20)], replications={count}, measures=["coef"], chunk=50, checkpoint={folder})
+options = dict(replications={count}, measures=["coef"], chunk=50, checkpoint={folder})
+result = vb.simulate.study(vb.Bernoulli(0.5), [(400, 20)], **options)
 result.replications.to_pickle(sys.argv[1])
 """
 
@@ -96,7 +97,10 @@ def test_two_processes_equal_the_serial_run(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    setup = "jax.distributed.initialize({0!r}, 2, {1}, coordinator_bind_address={0!r}, cluster_detection_method='deactivate')"
+    setup = (
+        "jax.distributed.initialize({0!r}, 2, {1}, coordinator_bind_address={0!r}, "
+        "cluster_detection_method='deactivate')"
+    )
     processes = [
         launch(tmp_path / str(rank), setup.format(address, rank), folder=tmp_path / "chunks", JAX_PLATFORMS="cpu")
         for rank in range(2)

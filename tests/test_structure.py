@@ -35,7 +35,10 @@ def test_imports_point_one_way():
 
 
 def test_importing_loads_nothing_heavy_and_changes_no_setting():
-    code = "import sys, jax, vebjax; assert not {'pandas', 'numpyro', 'matplotlib', 'sklearn'} & set(sys.modules); assert not jax.config.jax_enable_x64"
+    code = (
+        "import sys, jax, vebjax; assert not {'pandas', 'numpyro', 'matplotlib', 'sklearn'} "
+        "& set(sys.modules); assert not jax.config.jax_enable_x64"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

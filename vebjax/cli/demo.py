@@ -31,6 +31,7 @@ def demo(seed: options.Seed = 0) -> None:
         seconds.append(time.perf_counter() - start)
     means = ", ".join(f"{name} {np.mean(value):.3f}" for name, value in fits.prior.parameters().items())
     print(
-        f"\n{_REPLICATIONS} replications: {_REPLICATIONS / seconds[1]:,.0f} fits a second, after {seconds[0]:.1f} s to compile."
+        "\n"
+        f"{_REPLICATIONS} replications: {_REPLICATIONS / seconds[1]:,.0f} fits a second, after {seconds[0]:.1f} s to compile."
     )
     print(f"{fits.converged.sum()} converged, with mean {means}.")

@@ -37,7 +37,8 @@ def covariate_matrix(table: Table, levels: dict[str, list[str] | None]) -> np.nd
         text = table.cells[column].str.casefold()
         if (unknown := ~text.isin([*categories, *MISSING])).any():
             raise ValueError(
-                f"{table.path}, line {unknown.idxmax()}, column {column!r}: the fit saw no category {text[unknown].iloc[0]!r}"
+                f"{table.path}, line {unknown.idxmax()}, column {column!r}: the fit "
+                f"saw no category {text[unknown].iloc[0]!r}"
             )
         pieces.append(
             np.where(

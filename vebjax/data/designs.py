@@ -20,7 +20,7 @@ _STRIP = 2**22  # entries of XᵀX held at once while looking for neighbours
 
 
 class Coupling(NamedTuple):
-    """Sums over the off-diagonal entries of each row of XᵀX: of the entries, their squares, and squared correlations."""
+    """For each row of XᵀX, off the diagonal: the sums of the entries, their squares, and squared correlations."""
 
     total: np.ndarray
     square: np.ndarray
@@ -194,8 +194,14 @@ class MatrixDesign(Design):
         if not self._is_wide:
             return super().strips()
         # Single precision is twice as fast, and enough to rank correlations. Unit columns keep it from overflowing.
-        step, unit, norms = max(_STRIP // self.p, 64), (self.X * self.inverse_norms).astype(np.float32), np.sqrt(self.diagonal)
-        return ((k, 0, unit[:, k : k + step].T @ unit * norms[k : k + step, None] * norms) for k in range(0, self.p, step))
+        step, unit, norms = (
+            max(_STRIP // self.p, 64),
+            (self.X * self.inverse_norms).astype(np.float32),
+            np.sqrt(self.diagonal),
+        )
+        return (
+            (k, 0, unit[:, k : k + step].T @ unit * norms[k : k + step, None] * norms) for k in range(0, self.p, step)
+        )
 
     @cached_property
     def nearest(self) -> Neighbours:

@@ -155,7 +155,9 @@ class Columns(Operator):
             products = (columns @ self._narrow(state.image)).astype(beta.dtype)
             after, _, others = block.sweep(update_within, before, products, backward)
             return Swept(
-                put(state.beta, k, after), state.image + self._narrow(after - before) @ columns, put(state.others, k, others)
+                put(state.beta, k, after),
+                state.image + self._narrow(after - before) @ columns,
+                put(state.others, k, others),
             )
 
         new, image, others = lax.fori_loop(0, count, sweep_block, Swept(old, image, old))

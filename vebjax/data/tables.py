@@ -34,7 +34,8 @@ class Table:
         if len(matches) != 1:
             known = ", ".join(self.cells.columns[:12]) + ", ..." * (self.cells.shape[1] > 12)
             raise ValueError(
-                f"{self.path} has {'several columns like' if matches else 'no column'} {name!r}; its columns are {known}"
+                f"{self.path} has {'several columns like' if matches else 'no column'} "
+                f"{name!r}; its columns are {known}"
             )
         return matches[0]
 

@@ -42,8 +42,10 @@ def _warn_outside_regime(problem: Regression, fit: Posterior) -> None:
         each = [f"{name} {np.array2string(v[worst], precision=3, threshold=6)}" for name, v in bias.parameters.items()]
         warn(
             f"veb is outside its regime{f' for {outside.sum()} of {len(fit)} responses' if len(fit) > 1 else ''}: the "
-            f"other columns add {bias.interference[worst]:.2g} times a field's own noise variance, and the predicted bias "
-            f"is {bias.distance[worst]:.2g} standard errors ({', '.join(each)}). method='auto' picks one that is right.",
+            f"other columns add {bias.interference[worst]:.2g} times a field's "
+            "own noise variance, and the predicted bias "
+            f"is {bias.distance[worst]:.2g} standard errors ({', '.join(each)}). "
+            "method='auto' picks one that is right.",
             RegimeWarning,
         )
 

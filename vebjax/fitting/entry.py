@@ -255,7 +255,8 @@ def fit_normal_means(
     errors, (count, p) = check.positive("se", se, (0, 1, 2)).T, values.shape
     if errors.shape not in ((), (p,), values.shape):
         raise ValueError(
-            f"se must be a number, or have shape {(p,)}{f' or {(p, count)}' if batched else ''} like x; got {errors.T.shape}"
+            f"se must be a number, or have shape {(p,)}{f' or {(p, count)}' if batched else ''} "
+            f"like x; got {errors.T.shape}"
         )
     d = np.broadcast_to(errors**-2, values.shape)
     with np.errstate(over="ignore", invalid="ignore"):

@@ -30,13 +30,13 @@ def _density_problems(prior: Custom) -> Iterator[str]:
     probes = jnp.asarray(probes[(probes > low) & (probes < high) & (np.abs(probes) < 1e30)])
     values = jax.vmap(prior.raw_log_density)(probes)
     if np.isnan(values).any():
-        yield f"the log-density is NaN at b = {probes[np.isnan(values).argmax()]:.3g}: declare its support, or avoid overflow"
+        yield f"the log-density is NaN at b = {probes[np.isnan(values).argmax()]:.3g}: declare its support"
     elif not np.isfinite(log_integral) or tail_index < 0.01:
         yield "the density is not integrable: its tails must fall faster than 1/|b|, or its support be bounded"
     elif np.abs(cuts).min() < 1e-130 and np.sort(np.abs(cuts))[len(cuts) // 3] < 1e-100:
         yield "the density is not integrable at zero: a pole must be weaker than 1/|b|"
     elif prior.support is None and abs(log_integral) > 1e-4:
-        yield f"the distribution integrates to {np.exp(log_integral):.5g}, not 1: use from_log_density, which normalises"
+        yield f"the distribution integrates to {np.exp(log_integral):.5g}, not 1: from_log_density normalises"
 
 
 def _tilt_problems(prior: Prior) -> Iterator[str]:
@@ -66,14 +66,14 @@ def _tilt_problems(prior: Prior) -> Iterator[str]:
     for name, columns in prior.split(np.arange(len(theta))).items():
         ours, theirs = exact[:, columns], numeric[:, columns]
         if not np.isfinite(ours).all():
-            yield f"the derivative in {name} is not finite: look for jnp.where around an unsafe branch, or a power of zero"
+            yield f"the derivative in {name} is not finite: look for an unsafe branch of jnp.where, or a power of 0"
         elif (
             np.abs(ours * (np.abs(theta[columns]) + spread)).max() < 1e-7
             and np.abs(theirs * theta[columns]).max() < 1e-6
         ):
             yield f"{name} has no effect on the law, so it cannot be estimated: hold it with fixed="
         elif np.abs(ours - theirs).max() > 1e-2 * np.abs(theirs).max():
-            yield f"the derivative in {name} disagrees with finite differences: if it moves an edge, pass support as a function"
+            yield f"the derivative in {name} is wrong: if it moves an edge of the support, pass support as a function"
 
 
 def check_prior(prior: Prior) -> list[str]:

@@ -187,7 +187,7 @@ class Fit:
         return self._gather(lambda fit: np.where(self._selectable(fit), np.clip(np.minimum(*fit.signs.value), 0, 1), 1))
 
     def select(self, fdr: float = 0.05) -> np.ndarray:
-        """A mask of the most columns whose expected share of zeros (or, with no `pip`, of wrong signs) is within `fdr`."""
+        """Mark the most columns whose expected share of zeros (with no `pip`, of wrong signs) is within `fdr`."""
         errors = self.lfsr if self.pip is None else 1 - self.pip
         return select_by_error_rate(errors, check.probability("fdr", fdr)) & (errors < 1)
 
@@ -315,7 +315,7 @@ class Fit:
         return result
 
     def credible_sets(self, level: float = 0.95) -> list[CredibleSet] | list[list[CredibleSet]]:
-        """Small disjoint sets of columns that stand in for one another, each holding an effect with probability `level`."""
+        """Disjoint sets of interchangeable columns, each holding an effect with probability `level`."""
         sets = [credible_sets(active, check.probability("level", level)) for active in self._active_draws()]
         return sets if self.layout.batched else sets[0]
 
@@ -350,5 +350,5 @@ class Fit:
 
     def __repr__(self) -> str:
         if self.layout.batched:
-            return f"<{type(self).__name__} of {self.layout.count} problems: {self.prior.name}, {np.sum(self.converged)} converged>"
+            return f"<Fit of {self.layout.count} problems: {self.prior.name}, {np.sum(self.converged)} converged>"
         return f"<{type(self).__name__} by {self.method}: {self.prior!r}{'' if self.converged else ', not converged'}>"

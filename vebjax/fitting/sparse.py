@@ -93,14 +93,15 @@ class SparseFit(Fit):
         summary, table = super().summary(level), self.to_frame(level)
         summary.lines = [line for line in summary.lines if not line.startswith("Selected at")]
         summary.lines.append(
-            f"Selected: {self.selected.sum()} of {len(table)}, by |β|·sd(x)/σ > {self.threshold:.3g} in over half the draws."
+            f"Selected: {self.selected.sum()} of {len(table)}, by |β|·sd(x)/σ > "
+            f"{self.threshold:.3g} in over half the draws."
         )
         others = table[~table["selected"]].nlargest(5, "selection_prob")
         tables = {
             f"Selected variables, with {level:.0%} posterior quantile intervals": table[table["selected"]][
                 ["coef", "selection_prob", "low", "high"]
             ],
-            f"Likeliest unselected variables, with {level:.0%} intervals from adding each to the selected model": others[
+            f"Likeliest unselected, with {level:.0%} intervals from adding each to the selected model": others[
                 ["selection_prob", "added_low", "added_high"]
             ],
             "Most frequent models": self.top_models(3),

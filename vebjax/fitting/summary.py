@@ -40,7 +40,7 @@ class SummaryFit(Fit):
 
 
 def liability_factor(prevalence: float, case_fraction: float) -> float:
-    """What turns heritability on the observed 0/1 scale into that of liability (Lee, Wray, Goddard and Visscher 2011)."""
+    """What turns heritability on the observed 0/1 scale into that of a normal liability."""
     prevalence, share = check.probability("prevalence", prevalence), check.probability("case_fraction", case_fraction)
     height = NormalDist().pdf(NormalDist().inv_cdf(prevalence))
     return (prevalence * (1 - prevalence) / height) ** 2 / (share * (1 - share))
@@ -81,8 +81,10 @@ def _notes(
         cause = "comes from an outside panel" if ld_n else "is not consistent with these statistics"
         shrinkages = [each.shrinkage for each in changed]
         notes.append(
-            f"The LD {cause}, so {len(changed)} of {len(repairs)} blocks were regularised: shrunk towards the identity by "
-            f"{np.median(shrinkages):.2g} (median; at most {max(shrinkages):.2g}), with the noise variance raised by at "
+            f"The LD {cause}, so {len(changed)} of {len(repairs)} blocks were "
+            "regularised: shrunk towards the identity by "
+            f"{np.median(shrinkages):.2g} (median; at most {max(shrinkages):.2g}), "
+            "with the noise variance raised by at "
             f"most {max(each.inflation for each in changed):.3g} times."
         )
     if (aside := np.flatnonzero(~np.concatenate([each.kept for each in repairs]))).size:

@@ -19,7 +19,7 @@ VARIANT_COLUMNS = ["id", "effect_allele", "other_allele"]
 
 
 class GwasFit(NamedTuple):
-    """`variants` has a weight per copy of the effect allele for each variant used; `dropped` a reason for each other row."""
+    """`variants` has a weight per copy of each effect allele; `dropped` has a reason for every other row."""
 
     fit: SummaryFit
     variants: pd.DataFrame

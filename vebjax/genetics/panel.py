@@ -41,7 +41,7 @@ class Blocks(Sequence):
 
 
 def cut_points(costs: np.ndarray, largest: int) -> np.ndarray:
-    """The starts of blocks of at most `largest` variants that cut the least LD. `costs[i]` is that of a cut before i."""
+    """The starts of blocks of at most `largest` variants that cut the least LD. A cut before i costs `costs[i]`."""
     size = len(costs)
     totals, previous = np.zeros(size + 1), np.zeros(size + 1, int)
     for end in range(1, size + 1):

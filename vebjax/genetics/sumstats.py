@@ -36,7 +36,8 @@ def read_sumstats(path: str | os.PathLike) -> pd.DataFrame:
     """One row for each row of the file, gzipped or not, indexed by line number.
 
     The columns are id, chromosome, position, effect_allele, other_allele, beta, se, z, n, frequency, and `reason`,
-    which is empty unless the row is unusable. What the file lacks is missing. `attrs` holds `binary` and `case_fraction`.
+    which is empty unless the row is unusable. What the file lacks is missing.
+    `attrs` holds `binary` and `case_fraction`.
     """
     table = read_table(
         path,

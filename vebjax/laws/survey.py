@@ -1,4 +1,4 @@
-"""Find where a density lives, knowing nothing of its units. The results place quadrature nodes, so need not be exact."""
+"""Find where a density lives, knowing nothing of its units. The results only place quadrature nodes."""
 
 import math
 from collections.abc import Callable

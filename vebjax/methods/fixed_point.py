@@ -50,7 +50,7 @@ class Approximation(NamedTuple):
 
 
 class LinearResponse(NamedTuple):
-    """The information about θ (then log σ², if fitted), and derivatives in those: of E[β], and of the share explained."""
+    """The information about θ (then log σ², if fitted), and the slopes in those of E[β] and the share explained."""
 
     information: Array
     of_means: Array

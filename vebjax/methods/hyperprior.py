@@ -17,8 +17,8 @@ from vebjax.priors.search import Search, Space
 class Hyperprior:
     """Probabilities on the logit scale, and positive numbers on the log scale.
 
-    `unit` is an effect that would explain all of y. Probabilities are uniform, scales are flat up to about that size, locations are Cauchy
-    with that width, and parameters of unknown units are centred on the value that the user gave.
+    `unit` is an effect that would explain all of y. Probabilities are uniform, scales are flat up to about that size,
+    locations are Cauchy with that width, and parameters of unknown units are centred on the value that the user gave.
     """
 
     search: Search

@@ -1,4 +1,4 @@
-"""Adaptive Langevin dynamics (Fan, Guan, Shen and Wu): β diffuses in its posterior while θ follows the prior's score."""
+"""Adaptive Langevin dynamics: β diffuses in its posterior while θ follows the prior's score."""
 
 import jax
 import jax.numpy as jnp

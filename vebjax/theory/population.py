@@ -99,7 +99,7 @@ def _misspecified(search: Search, truth: Prior, sigma2: Array) -> Misspecified:
 def misspecified(
     prior: Prior | type[Prior], truth: Prior, sigma2: Array = 1.0, fixed: Fixed = (), bounds: Bounds = None
 ) -> Misspecified:
-    """Corollary 3.4, corrected: what `veb` tends to when it fits the family `prior` to coefficients drawn from `truth`."""
+    """Corollary 3.4, corrected: `veb`'s limit when it fits the family `prior` to coefficients from `truth`."""
     result = _misspecified(Search.of(prior, fixed, bounds), truth, sigma2)
     _say_if_undefined(result.kappa, truth)
     return result

@@ -50,8 +50,10 @@ class Conditions(NamedTuple):
     def __str__(self) -> str:
         verdicts = {True: "holds", False: "FAILS"}
         return (
-            f"Mass near zero {verdicts[self.concentrated]}: P(|β/σ| > {self.radius:.3g}) = p^−(1+u) with u = {self.u:.2f}, "
-            f"which must be positive.\nTail thickness {verdicts[self.thick_tailed]}: the density at the largest effect is "
+            f"Mass near zero {verdicts[self.concentrated]}: P(|β/σ| > "
+            f"{self.radius:.3g}) = p^−(1+u) with u = {self.u:.2f}, "
+            "which must be positive.\n"
+            f"Tail thickness {verdicts[self.thick_tailed]}: the density at the largest effect is "
             f"p^−{self.tail_exponent:.1f}, and the exponent must be moderate."
         )
 

@@ -49,8 +49,10 @@ def coverage(_):
         bands = [(fit.pip > a) & (fit.pip <= b) for a, b in ((0, 0.1), (0.1, 0.5), (0.5, 0.9), (0.9, 1))]
         print(
             f"| n = {n}, p = {p}, AR({rho}) | {dict(Counter(fit.method.tolist()))} | {fit.converged.mean():.3f} "
-            f"| {np.mean((fit.coef - beta)[:50] ** 2) / np.mean((oracle.coef - beta[:50]) ** 2):.3f} | {np.median(1 - fit.prior.null_weight):.3f} "
-            f"| {covered[:, 0].mean():.3f} | {covered[:, 1].mean():.3f} | {covered[:, 2:].mean():.3f} | {theta[0]:.3f}, {theta[1]:.3f} "
+            f"| {np.mean((fit.coef - beta)[:50] ** 2) / np.mean((oracle.coef - beta[:50]) ** 2):.3f} "
+            f"| {np.median(1 - fit.prior.null_weight):.3f} "
+            f"| {covered[:, 0].mean():.3f} | {covered[:, 1].mean():.3f} | {covered[:, 2:].mean():.3f} "
+            f"| {theta[0]:.3f}, {theta[1]:.3f} "
             f"| {max(abs(fit.pip[band].mean() - np.mean(beta[band] != 0)) for band in bands):.3f} |",
             flush=True,
         )

@@ -150,7 +150,8 @@ def fit_genome(p):
         seconds, fit = timed(lambda: vb.fit_summary(np.concatenate(z), None, n, ld))
     return (
         seconds,
-        f"converged {fit.converged}, non-zero share {1 - fit.prior.null_weight:.4f} of 0.005, r {np.corrcoef(fit.coef, np.concatenate(effects))[0, 1]:.2f}",
+        f"converged {fit.converged}, non-zero share {1 - fit.prior.null_weight:.4f} of 0.005, "
+        f"r {np.corrcoef(fit.coef, np.concatenate(effects))[0, 1]:.2f}",
     )
 
 

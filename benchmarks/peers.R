@@ -41,12 +41,12 @@ bayes_c <- function(X, Y) {
   }))
 }
 
-# LD comes as the panel's genotypes, and a window of 3 Mb as its tutorial advises. Only the sampler is timed.
+# LD comes as the panel's genotypes, and a window of 6 Mb, about the 3 cM that its tutorial advises. Only the sampler is timed.
 ldpred2 <- function(panel, position, beta, se, n) {
   suppressMessages(library(bigsnpr))
   options(bigstatsr.check.parallel.blas = FALSE)
   genotypes <- add_code256(big_copy(panel, type = "raw"), code = CODE_012)
-  ld <- snp_cor(genotypes, infos.pos = drop(position), size = 3000, ncores = 2)
+  ld <- snp_cor(genotypes, infos.pos = drop(position), size = 6000, ncores = 2)
   scores <- Matrix::colSums(ld^2)
   ld <- as_SFBM(ld, compact = TRUE)
   sapply(seq_len(ncol(beta)), function(k) timed({
@@ -55,7 +55,8 @@ ldpred2 <- function(panel, position, beta, se, n) {
     chains <- snp_ldpred2_auto(ld, table, max(h2, 0.01), vec_p_init = seq_log(1e-4, 0.2, 4),
                                allow_jump_sign = FALSE, shrink_corr = 0.95, ncores = 2)
     spread <- sapply(chains, function(chain) diff(range(chain$corr_est)))
-    rowMeans(sapply(chains[which(spread > 0.95 * quantile(spread, 0.95, na.rm = TRUE))], `[[`, "beta_est"))
+    kept <- which(spread > 0.95 * quantile(spread, 0.95, na.rm = TRUE))
+    if (length(kept)) rowMeans(sapply(chains[kept], `[[`, "beta_est")) else rep(NaN, nrow(table))
   }))
 }
 

@@ -123,7 +123,8 @@ def real_data(options):
         seconds, fit = timed(lambda data=data: vb.fit_sparse(data["X"], data["y"]))
         selected = data.get("names", np.arange(len(fit.coef)))[fit.selected]
         print(
-            f"{name}: {selected} selected, converged {fit.converged}, {fit.variance_explained().estimate:.2f} explained, {seconds:.0f} s",
+            f"{name}: {selected} selected, converged {fit.converged}, "
+            f"{fit.variance_explained().estimate:.2f} explained, {seconds:.0f} s",
             flush=True,
         )
 

@@ -10,7 +10,7 @@ import viprs
 
 folder, count = Path(sys.argv[1]), int(sys.argv[2])
 magenpy.GWADataLoader(str(folder / "panel"), temp_dir=str(folder)).compute_ld(
-    "windowed", output_dir=str(folder / "viprs"), kb_window_size=3000
+    "windowed", output_dir=str(folder / "viprs"), kb_window_size=6000
 )
 for k in range(count):
     data = magenpy.GWADataLoader(

@@ -13,9 +13,12 @@ from vebjax.genetics.panel import cut_points
 
 # The same association in each format: allele G adds 0.2, with a standard error of 0.1.
 FORMATS = {
-    "plink2": "#CHROM\tPOS\tID\tREF\tALT\tA1\tTEST\tOBS_CT\tBETA\tSE\tT_STAT\tP\tERRCODE\n1\t50\trs1\tG\tA\tG\tADD\t900\t0.2\t0.1\t2\t0.05\t.\n",
-    "plink2 logistic": "#CHROM\tPOS\tID\tREF\tALT\tA1\tOMITTED\tOBS_CT\tOR\tLOG(OR)_SE\tZ_STAT\n1\t50\trs1\tA\tG\tG\tA\t900\t1.2214028\t0.1\t2\n",
-    "ssf": "chromosome\tbase_pair_location\teffect_allele\tother_allele\tbeta\tstandard_error\teffect_allele_frequency\tp_value\tvariant_id\trsid\tn\n1\t50\tG\tA\t0.2\t0.1\t#NA\t0.05\t1_50_A_G\trs1\t900\n",
+    "plink2": "#CHROM\tPOS\tID\tREF\tALT\tA1\tTEST\tOBS_CT\tBETA\tSE\tT_STAT\tP\tERRCODE\n"
+    "1\t50\trs1\tG\tA\tG\tADD\t900\t0.2\t0.1\t2\t0.05\t.\n",
+    "plink2 logistic": "#CHROM\tPOS\tID\tREF\tALT\tA1\tOMITTED\tOBS_CT\tOR\tLOG(OR)_SE\tZ_STAT\n"
+    "1\t50\trs1\tA\tG\tG\tA\t900\t1.2214028\t0.1\t2\n",
+    "ssf": "chromosome\tbase_pair_location\teffect_allele\tother_allele\tbeta\tstandard_error\teffect_allele_frequency"
+    "\tp_value\tvariant_id\trsid\tn\n1\t50\tG\tA\t0.2\t0.1\t#NA\t0.05\t1_50_A_G\trs1\t900\n",
     "cojo": "SNP A1 A2 freq b se p N\nrs1 g a 0.3 0.2 0.1 0.05 900\n",
     "regenie": (
         "CHROM GENPOS ID ALLELE0 ALLELE1 A1FREQ N TEST BETA SE CHISQ LOG10P EXTRA\n"

@@ -32,6 +32,7 @@ def demo(seed: options.Seed = 0) -> None:
     means = ", ".join(f"{name} {np.mean(value):.3f}" for name, value in fits.prior.parameters().items())
     print(
         "\n"
-        f"{_REPLICATIONS} replications: {_REPLICATIONS / seconds[1]:,.0f} fits a second, after {seconds[0]:.1f} s to compile."
+        f"{_REPLICATIONS} replications: {_REPLICATIONS / seconds[1]:,.0f} fits a second, "
+        f"after {seconds[0]:.1f} s to compile."
     )
     print(f"{fits.converged.sum()} converged, with mean {means}.")

@@ -12,7 +12,7 @@ from vebjax.methods.hyperprior import Hyperprior
 from vebjax.numerics.arrays import rows
 
 _CLIMBS, _WARM_UP = 24, 64  # iterations at the start that climb in θ, and that are thrown away
-_PLAIN_SWEEPS = 0.15  # the share that leave θ alone, so that β keeps moving even where proposals fail
+_PLAIN_SWEEPS = 0.1  # the share that leave θ alone, so that β keeps moving even where proposals fail
 # (largest split R-hat, least effective size). At 40, Monte Carlo error adds 2.5% to the variance of θ's estimate.
 FOR_FIT, FOR_THETA = (1.05, 100), (1.1, 40)
 FIT_ERROR = 0.02  # Monte Carlo variance of the fitted values, as a share of their posterior variance
@@ -58,7 +58,7 @@ class Chains:
         shape, random = (self.options.chains, self.segment), self.random
         size = len(self.z) if self.hyper.walks else 0
         climbs = np.broadcast_to(self.iterations + np.arange(self.segment) < _CLIMBS, shape)
-        length = 2.0 / np.sqrt(max(size, 1)) * np.exp(random.uniform(-0.7, 0.3, shape))
+        length = 1.7 / np.sqrt(max(size, 1)) * np.exp(random.uniform(-0.7, 0.3, shape))
         length *= ~climbs & (random.random(shape) > _PLAIN_SWEEPS)
         neighbours = self.problem.design.neighbours.index
         ranks = np.sum((neighbours != np.arange(neighbours.shape[1])).any(axis=1))

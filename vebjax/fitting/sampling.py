@@ -28,7 +28,7 @@ FLAT_IN_SIGMA = (
     -0.5,
     0.0,
 )  # as (shape, rate): free of units, and proper at zero, where the likelihood is finite if p > n
-_MOST_UPDATES = 1.6e7  # coordinate updates of one chain, after which a small problem gives up
+_MOST_UPDATES = 1.8e7  # coordinate updates of one chain, after which a small problem gives up
 _FEW_ROWS = 256  # up to which the collapsed move pays
 _STORED = 2**26  # numbers kept as draws, over all responses
 

@@ -161,7 +161,7 @@ def _sweep_and_move(
         if hyper.is_tied:
             score = score.at[-1].add(_residual_square(design, response, chain) / chain.sigma2 - response.n)
         stride = jnp.nan_to_num(eliminate(metric + _products(scores), 1.5 * score)[0])
-        z = jnp.clip(chain.z + stride / jnp.maximum(jnp.max(abs(stride) / hyper.widths()), 1), *hyper.limits())
+        z = hyper.clip(chain.z + stride / jnp.maximum(jnp.max(abs(stride) / hyper.widths()), 1))
         return chain._replace(z=z, sigma2=hyper.tied_variance(z) if hyper.is_tied else chain.sigma2)
 
     return lax.cond(dice.climbs, climb, lambda: chain)

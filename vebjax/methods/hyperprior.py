@@ -47,14 +47,28 @@ class Hyperprior:
         boxed = self.search.where(lambda c: c.kind != "log") & jnp.isfinite(upper - lower)
         return boxed, jnp.where(boxed, lower, 0), jnp.where(boxed, upper - lower, 1)
 
+    def _shear(self, z: Array) -> Array:
+        """What is added to log scales, so that they measure the whole prior's spread rather than the slab's.
+
+        The data fix that spread far better than the null weight, and this makes the ridge between the two straight.
+        """
+        if "null_weight" not in self.search.free:
+            return jnp.zeros_like(z)
+        is_scale = self.search.where(lambda c: c.kind == "log" and c.has_units)
+        return is_scale * jax.nn.log_sigmoid(-z[self.search.owners.index("null_weight")]) / 2
+
     def encode(self, prior: Prior) -> Array:
+        z = self._unsheared(prior)
+        return z + self._shear(z)
+
+    def _unsheared(self, prior: Prior) -> Array:
         boxed, start, width = self._box()
         x = jnp.clip(self._space.encode(prior), self._space.lower, self._space.upper)
         return jnp.where(boxed, jax.scipy.special.logit(jnp.clip((x - start) / width, 1e-6, 1 - 1e-6)), x)
 
     def decode(self, z: Array) -> Prior:
         boxed, start, width = self._box()
-        return self._space.decode(jnp.where(boxed, start + width * jax.nn.sigmoid(z), z))
+        return self._space.decode(jnp.where(boxed, start + width * jax.nn.sigmoid(z), z - self._shear(z)))
 
     def tied_variance(self, z: Array) -> Array:
         return (self.unit * jnp.exp(z[-1])) ** 2
@@ -63,18 +77,25 @@ class Hyperprior:
         """With respect to log σ²."""
         return -self.noise_shape * jnp.log(sigma2) - self.noise_rate / sigma2
 
-    def limits(self) -> tuple[Array, Array]:
+    def clip(self, z: Array) -> Array:
+        """The nearest point within the user's bounds."""
+        return jnp.clip(z - self._shear(z), *self._limits()) + self._shear(z)
+
+    def _limits(self) -> tuple[Array, Array]:
         boxed = self._box()[0]
         return jnp.where(boxed, -jnp.inf, self._space.lower), jnp.where(boxed, jnp.inf, self._space.upper)
 
     def _centres(self) -> Array:
-        return jnp.where(self._box()[0] | self.search.where(lambda c: c.has_units), 0, self.encode(self.search.prior))
+        return jnp.where(
+            self._box()[0] | self.search.where(lambda c: c.has_units), 0, self._unsheared(self.search.prior)
+        )
 
     def widths(self) -> Array:
         is_known = self._box()[0] | self.search.where(lambda c: c.has_units or c.kind == "log")
         return jnp.where(is_known, 1, 3 * jnp.maximum(abs(self._centres()), jnp.maximum(self.unit, 1)))
 
     def log_density(self, z: Array) -> Array:
+        z = z - self._shear(z)
         offset = (z - self._centres()) / self.widths()
         logistic = -2 * jnp.logaddexp(offset / 2, -offset / 2)
         terms = jnp.where(
@@ -82,5 +103,5 @@ class Hyperprior:
         )
         if self.is_tied:
             terms = terms.at[-1].set(self.log_noise_density(self.tied_variance(z)))
-        lower, upper = self.limits()
-        return jnp.where(jnp.all((z >= lower) & (z <= upper)), terms.sum(), -jnp.inf)
+        lower, upper = self._limits()
+        return jnp.where(jnp.all((z >= lower - 1e-6) & (z <= upper + 1e-6)), terms.sum(), -jnp.inf)

@@ -124,7 +124,7 @@ def test_sumstats_finds_the_effects_and_the_heritability(cohort):
 
 def test_row_order_allele_order_and_case_leave_the_weights_alone(cohort, tmp_path):
     folder = cohort[0]
-    table = pd.read_csv(folder / "gwas.ma", sep=" ", float_precision="round_trip")
+    table = pd.read_csv(folder / "gwas.ma", sep=" ")
     table.loc[::2, ["A1", "A2"]], table.loc[::2, "b"] = ["g", "a"], -table["b"][::2]
     table.sample(frac=1, random_state=0).rename(columns=str.lower).to_csv(tmp_path / "messy.csv", index=False)
     run(

@@ -65,7 +65,7 @@ def test_density_cdf_and_draws_describe_one_law(name, x64):
     draws = np.asarray(prior.sample(jax.random.key(0), 20_000))
     values, counts = np.unique(draws, return_counts=True)
     atoms = values[counts > 1]
-    edges = np.sinh(np.linspace(-22, 22, 200_000)) / 1000
+    edges = np.sinh(np.linspace(-22, 22, 200_001)) / 1000
     masses = np.exp(prior.log_prob((edges[1:] + edges[:-1]) / 2)) * np.diff(edges)
     atom_masses = np.exp(prior.log_prob(atoms)) if len(atoms) else atoms
     assert masses.sum() + atom_masses.sum() == pytest.approx(1, abs=2e-5)

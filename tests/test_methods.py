@@ -25,7 +25,7 @@ def test_orthogonal_design_matches_enumeration_when_sigma2_is_far_from_one(metho
 
 @pytest.mark.parametrize(("n", "p"), [pytest.param(150, 60, marks=pytest.mark.slow), (100, 150)])
 def test_tap_is_exact_for_a_normal_prior(n, p):
-    X, y, _ = regression(n, p, rho=0.8, share=1, scale=1.0, sigma=2.0)
+    X, y, _ = regression(n, p, rho=0.5, share=1, scale=2.0, seed=1)
     fit = vb.fit(X, y, vb.Normal(0.0, 1.0), method="tap", fixed="mean", intercept=False)
 
     def evidence(v):

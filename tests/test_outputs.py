@@ -90,7 +90,9 @@ def test_the_plot_shows_the_fit():
 
 
 def test_the_estimator_predicts_as_the_fit_does():
-    assert_allclose(EBRegressor(method="gibbs").fit(FRAME, Y).predict(FRAME), vb.fit(X, Y, method="gibbs").predict(X))
+    assert_allclose(
+        EBRegressor(method="gibbs").fit(FRAME, Y).predict(FRAME), vb.fit(FRAME, Y, method="gibbs").predict(FRAME)
+    )
 
 
 @pytest.mark.slow

@@ -111,6 +111,10 @@ def test_grid_weights_meet_the_optimality_conditions(family):
 def test_a_large_problem_ends_at_the_maximum_of_all_its_data():
     x, se, _ = normal_means(30_000, share=0.002, scale=5.0)
     best = optimize.minimize(
-        lambda v: -spike_slab_log_likelihood(x, se, *v), [0.99, 4], method="Nelder-Mead", tol=1e-10
+        lambda v: -spike_slab_log_likelihood(x, se, *v),
+        [0.99, 4],
+        method="Nelder-Mead",
+        bounds=[(0, 1), (0.1, 50)],
+        tol=1e-10,
     )
     assert vb.fit_normal_means(x, se).log_likelihood == pytest.approx(-best.fun, abs=1e-6)

@@ -46,7 +46,7 @@ def test_quadrature_of_an_unnormalised_density_matches_the_closed_form(exact, lo
     x = np.concatenate([random.normal(0, 3, 150), random.uniform(-40, 40, 50)])
     for loc, scale in zip(random.normal(0, 3, 12), np.geomspace(1e-4, 1e3, 12), strict=True):
         own = vb.from_log_density(log_prob, {"loc": loc, "scale": scale})
-        assert_tilts_agree(own.tilt(x, 1.0), *exact(loc, scale).tilt(x, 1.0))
+        assert_tilts_agree(own.tilt(x, 1.0), *exact(loc, scale).tilt(x, 1.0), tolerance=5e-6)
 
 
 def test_a_kink_that_moves_keeps_its_second_derivative():

@@ -65,7 +65,7 @@ def _draw_fit_quality(axes: Axes, z: np.ndarray, simulated: np.ndarray) -> None:
 
 def plot_fit(fit: Fit, response: int = 0) -> Figure:
     found = [
-        (part, np.argmax(places == response)) for places, part in fit.parts if response >= 0 and response in places
+        (part, int(np.argmax(places == response))) for places, part in fit.parts if response >= 0 and response in places
     ]
     if not found:
         raise ValueError(f"there is no fitted response {response}")

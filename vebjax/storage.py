@@ -72,8 +72,11 @@ _CLASSES = {
 def _encode(value: Any, arrays: dict[int, np.ndarray]) -> Any:
     if isinstance(value, Prior) and type(value) not in _CLASSES.values():
         value = Unsaved(
-            tuple(value.parameters().values()), tuple(value.constraints.items()), value.name, value.has_null
-        )  # type: ignore[arg-type]
+            tuple(value.parameters().values()),
+            tuple(value.constraints.items()),
+            value.name,  # type: ignore[arg-type]
+            value.has_null,
+        )
     if isinstance(value, Search):
         value = dataclasses.replace(value, optimizer=None)
     if isinstance(value, Later):
@@ -137,7 +140,7 @@ def load(path: str | os.PathLike, prior: Prior | None = None) -> Fit:
     A file holds no code. For a family of your own, pass it as `prior` to get new quantiles, draws and plots too.
     """
     try:
-        with np.lib.npyio.NpzFile(path) as arrays:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as arrays:
             manifest = json.loads(arrays["manifest"].tobytes())
             if manifest["version"] > VERSION:
                 raise ValueError(f"{path} has format version {manifest['version']}, which needs a newer vebjax")

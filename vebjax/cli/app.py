@@ -19,7 +19,7 @@ for command in (demo.demo, fit.fit, sumstats.sumstats, predict.predict):
 
 
 def main() -> None:
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("vebjax") / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[assignment]

@@ -23,11 +23,11 @@ def demo(seed: options.Seed = 0) -> None:
     print("\nThe largest effects:")
     print(effects.iloc[np.argsort(-np.abs(fit.coef))[:5]].to_string(float_format="{:.2f}".format))
 
-    *statistics, _ = vb.simulate.replicate(truth, _N, _P, _REPLICATIONS, seed=seed)
+    XtX, Xty, yty, n, _ = vb.simulate.replicate(truth, _N, _P, _REPLICATIONS, seed=seed)
     seconds = []
     for _ in range(2):
         start = time.perf_counter()
-        fits = vb.fit_gram(*statistics, truth, method="veb", sigma2=1.0)
+        fits = vb.fit_gram(XtX, Xty, yty, n, truth, method="veb", sigma2=1.0)
         seconds.append(time.perf_counter() - start)
     means = ", ".join(f"{name} {np.mean(value):.3f}" for name, value in fits.prior.parameters().items())
     print(

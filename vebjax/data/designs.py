@@ -11,6 +11,7 @@ import numpy as np
 from vebjax.data.operators import BLOCK, Banded, Columns, Gram, Neighbours, Operator
 from vebjax.data.resolvents import Spectrum
 from vebjax.data.validation import require_memory
+from vebjax.numerics.arrays import Array
 
 _PROBES = 32
 _NEIGHBOURS = 6
@@ -22,9 +23,9 @@ _STRIP = 2**22  # entries of XᵀX held at once while looking for neighbours
 class Coupling(NamedTuple):
     """For each row of XᵀX, off the diagonal: the sums of the entries, their squares, and squared correlations."""
 
-    total: np.ndarray
-    square: np.ndarray
-    correlation_square: np.ndarray
+    total: Array
+    square: Array
+    correlation_square: Array
 
 
 class LeastSquares(NamedTuple):

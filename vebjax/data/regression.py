@@ -33,7 +33,7 @@ class Regression:
     @property
     def has_residuals(self) -> bool:
         """Whether least squares leaves enough degrees of freedom for equation (12)."""
-        return self.n - np.count_nonzero(self.design.diagonal) >= 1
+        return bool(self.n - np.count_nonzero(self.design.diagonal) >= 1)
 
     def share_explained(self, response: int, energies: np.ndarray, beta: np.ndarray) -> np.ndarray:
         """‖Xβ‖² / (‖Xβ‖² + ‖y − Xβ‖²) for each row of `beta`. `energies` holds the terms βⱼ(XᵀXβ)ⱼ."""

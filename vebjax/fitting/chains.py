@@ -85,7 +85,7 @@ class Chains:
             self.pieces, self.thinning = [jax.tree.map(lambda x: x[:, ::2], self._joined())], 2 * self.thinning
         if self.iterations >= min(self.next_check, max(self.most, self.warm_up + 16)):
             self._assess()
-            self.next_check, self.finished = 1.15 * self.iterations, self.converged or self.iterations >= self.most
+            self.next_check, self.finished = int(1.15 * self.iterations), self.converged or self.iterations >= self.most
 
     def _joined(self) -> Draw:
         self.pieces = [jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *self.pieces)]

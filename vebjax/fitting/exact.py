@@ -1,5 +1,7 @@
 """Fits on fields that do not move with θ: normal means, and the first step of `veb`."""
 
+from typing import Any
+
 import numpy as np
 
 from vebjax.fitting.evidence import beats_null
@@ -24,7 +26,8 @@ def _solve(search: Search, t: Array, d: Array) -> Solution:
     return as_parameters(solve(search, Fields.of(t, d)))
 
 
-def solve_all(search: Search, t: np.ndarray, d: np.ndarray) -> Solution:
+def solve_all(search: Search, t: np.ndarray, d: np.ndarray) -> Any:
+    """A `Solution` for each problem, stacked, with a dict of parameters as its prior."""
     return run_batch(_solve, (search,), (t, d))
 
 

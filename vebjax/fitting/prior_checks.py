@@ -27,7 +27,7 @@ def _density_problems(prior: Custom) -> Iterator[str]:
     cuts, tail_index, log_integral = survey(prior)
     low, high = prior.ends()
     probes = np.concatenate([cuts, -cuts, [-1.0, 1.0]])
-    probes = jnp.asarray(probes[(probes > low) & (probes < high) & (np.abs(probes) < 1e30)])
+    probes = probes[(probes > low) & (probes < high) & (np.abs(probes) < 1e30)]
     values = jax.vmap(prior.raw_log_density)(probes)
     if np.isnan(values).any():
         yield f"the log-density is NaN at b = {probes[np.isnan(values).argmax()]:.3g}: declare its support"

@@ -61,14 +61,14 @@ def predicted_bias(problem: Regression, fit: Posterior) -> Bias:
     bound = np.sqrt(problem.design.p) * relative + np.linalg.norm(
         term.shift * np.sqrt(sigma2)[:, None] * problem.design.inverse_norms, axis=1
     )
-    doubtful = np.flatnonzero(bound > BIAS) if fit.search.free else []
+    doubtful = np.flatnonzero((bound > BIAS) & bool(fit.search.free))
     if len(doubtful):
         fields = rows(term.removed_from(t, d), doubtful)
         corrected, first = solve_all(fit.search, *fields), rows(fit.parameters, doubtful)
         loss = corrected.objective - Estimates(fit.search, first, *fields).evaluate(_objective)
         bias.distance[doubtful] = np.sqrt(2 * np.maximum(loss, 0))
         for name, values in bias.parameters.items():
-            values[doubtful] = first[name] - corrected.prior[name]  # type: ignore[index]
+            values[doubtful] = first[name] - corrected.prior[name]
     return bias
 
 

@@ -3,7 +3,6 @@
 import html
 import textwrap
 from collections import Counter
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,23 +16,22 @@ if TYPE_CHECKING:
 _STRONGEST = 10
 
 
-@dataclass
-class Summary:
-    """Lines of text and captioned tables, which print in a terminal and render in a notebook."""
+class Summary(str):
+    """Text for a terminal, made of lines and captioned tables that a notebook renders as HTML."""
 
-    title: str
+    heading: str
     lines: list[str]
     tables: dict[str, pd.DataFrame]
 
-    def __str__(self) -> str:
-        lines = [textwrap.fill(line, 110, subsequent_indent="  ") for line in self.lines]
-        tables = [f"\n{name}\n{table.to_string(float_format='{:.4g}'.format)}" for name, table in self.tables.items()]
-        return "\n".join([self.title, "=" * len(self.title), *lines, *tables])
+    def __new__(cls, title: str, lines: list[str], tables: dict[str, pd.DataFrame]) -> "Summary":
+        wrapped = [textwrap.fill(line, 110, subsequent_indent="  ") for line in lines]
+        printed = [f"\n{name}\n{table.to_string(float_format='{:.4g}'.format)}" for name, table in tables.items()]
+        summary = super().__new__(cls, "\n".join([title, "=" * len(title), *wrapped, *printed]))
+        summary.heading, summary.lines, summary.tables = title, lines, tables
+        return summary
 
-    __repr__ = __str__
-
-    def __contains__(self, text: str) -> bool:
-        return text in str(self)
+    def __repr__(self) -> str:
+        return str(self)
 
     def _repr_html_(self) -> str:
         lines = "<br>".join(map(html.escape, self.lines))
@@ -41,7 +39,7 @@ class Summary:
             f"<h5>{html.escape(name)}</h5>{table.to_html(float_format='{:.4g}'.format)}"
             for name, table in self.tables.items()
         ]
-        return f"<h4>{html.escape(self.title)}</h4><p>{lines}</p>{''.join(tables)}"
+        return f"<h4>{html.escape(self.heading)}</h4><p>{lines}</p>{''.join(tables)}"
 
 
 def coefficient_table(fit: "Fit", level: float | None = None) -> pd.DataFrame:

@@ -25,7 +25,8 @@ Interval = tuple[Any, Any]
 _SET_DRAWS = 2000
 
 
-class Layout(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Layout:
     """How the user's problem maps to the one that was fitted, whose coefficients are `scale` times the user's."""
 
     count: int

@@ -29,6 +29,11 @@ def _evenly(values: np.ndarray, count: int) -> np.ndarray:
     return values[:, np.linspace(0, values.shape[1] - 1, count).astype(int)]
 
 
+def _shares(fit: Posterior) -> np.ndarray:
+    assert fit.explained is not None
+    return _evenly(fit.explained.value, 4 * _KEPT)
+
+
 def _average(trees: list) -> Any:
     return jax.tree.map(lambda *each: np.mean(each, axis=0), *trees)
 
@@ -57,9 +62,9 @@ def fit_shards(
                 fit.parameters,
                 fit.covariance.value * noise,
                 theta,
-                _evenly(fit.explained.value, 4 * _KEPT),
+                _shares(fit),
             )
-        )  # type: ignore[union-attr]
+        )
     # Without signal a shard's estimate is arbitrary, so it has no say while others have some.
     heard = [lesson for lesson in lessons if lesson[0]] or lessons
     parameters, covariance, theta = (
@@ -78,7 +83,7 @@ def fit_shards(
         whole = whole or jax.tree.map(lambda x: np.zeros((*x.shape[:-1], p), x.dtype), columns)
         for target, values in zip(jax.tree.leaves(whole), jax.tree.leaves(columns), strict=True):
             target[..., places] = values[..., : len(places)]
-        states.append((fit.converged, fit.steps, fit.draws and fit.draws[3:], _evenly(fit.explained.value, 4 * _KEPT)))  # type: ignore[union-attr]
+        states.append((fit.converged, fit.steps, fit.draws and fit.draws[3:], _shares(fit)))
         sigma2, is_sampled = fit.sigma2, fit.draws is not None
         del problem, fit
 

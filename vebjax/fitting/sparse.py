@@ -91,8 +91,8 @@ class SparseFit(Fit):
 
     def summary(self, level: float = 0.95) -> "Summary":
         summary, table = super().summary(level), self.to_frame(level)
-        summary.lines = [line for line in summary.lines if not line.startswith("Selected at")]
-        summary.lines.append(
+        lines = [line for line in summary.lines if not line.startswith("Selected at")]
+        lines.append(
             f"Selected: {self.selected.sum()} of {len(table)}, by |β|·sd(x)/σ > "
             f"{self.threshold:.3g} in over half the draws."
         )
@@ -106,8 +106,11 @@ class SparseFit(Fit):
             ],
             "Most frequent models": self.top_models(3),
         }
-        summary.tables = {"Prior": summary.tables["Prior"]} | {name: rows for name, rows in tables.items() if len(rows)}
-        return summary
+        return type(summary)(
+            summary.heading,
+            lines,
+            {"Prior": summary.tables["Prior"]} | {name: rows for name, rows in tables.items() if len(rows)},
+        )
 
     def plot(self, response: int = 0) -> Any:
         """A matplotlib figure of the selection probabilities and both kinds of interval."""

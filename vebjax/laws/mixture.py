@@ -148,7 +148,8 @@ class Mixture:
 
     def draw(self, uniform: Array, normal: Array) -> Array:
         """The uniform picks a component, and the normal a value from it."""
-        result, passed = None, 0.0
+        result: Array = None
+        passed: Array = 0.0
         for weight, part in zip(self.weights, self.parts, strict=True):
             value = part.draw(normal)
             if jnp.ndim(weight):

@@ -33,7 +33,7 @@ class _Point(NamedTuple):
 
 
 def is_normal_mixture(prior: Prior) -> bool:
-    kinds = []
+    kinds: list[type] = []
     if prior.coefficients is None:
         jax.eval_shape(lambda own: kinds.extend(map(type, own.for_sampling().law().parts)), prior)
     return bool(kinds) and all(issubclass(kind, Gaussian | Atom) for kind in kinds)

@@ -22,7 +22,7 @@ _WORKSPACE = 64  # an accelerator's working memory per byte of a problem's input
 def in_parallel(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
     """`map` on all cores. JAX's settings are per thread, so the caller's are carried over."""
     items = list(items)
-    x64, matmul = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
+    x64, matmul = jax.enable_x64.value, jax.default_matmul_precision.value
 
     def run(item: Any) -> Any:
         with jax.enable_x64(x64), jax.default_matmul_precision(matmul):

@@ -21,7 +21,7 @@ def precision(dtype: Any) -> Iterator[None]:
 
 
 def current_dtype() -> str:
-    return "float64" if jax.config.jax_enable_x64 else "float32"
+    return "float64" if jax.enable_x64.value else "float32"
 
 
 class Later(Generic[Value]):

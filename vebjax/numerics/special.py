@@ -97,7 +97,7 @@ def _normal_tail_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tup
 
 
 @functools.cache
-def _exp1_fraction() -> tuple[list[float], list[float]]:
+def _exp1_fraction() -> tuple[list, list]:
     """Numerator and denominator, in 1/x, of the continued fraction for x eˣ E₁(x)."""
     top, bottom = np.polynomial.Polynomial([1.0]), np.polynomial.Polynomial([1.0])
     for term in range(36, 0, -1):

@@ -38,7 +38,11 @@ class NormalScales(Prior):
     @classmethod
     def of(cls, loc: Array, scale: Array, log_scales: Array, log_density: Array) -> Self:
         """By the trapezoid rule on any smooth, increasing grid."""
-        return cls(loc, jax.nn.softmax(log_density + jnp.log(jnp.gradient(log_scales))), scale * jnp.exp(log_scales))
+        return cls(
+            loc,
+            jax.nn.softmax(log_density + jnp.log(jnp.asarray(jnp.gradient(log_scales)))),
+            scale * jnp.exp(log_scales),
+        )
 
     def law(self) -> Mixture:
         return Mixture((self.weights, Gaussian(self.loc, self.scales**2)))

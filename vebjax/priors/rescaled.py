@@ -62,7 +62,7 @@ class Rescaled(Prior):
 
     def refined(self) -> "Rescaled | None":
         finer = self.shape.refined()
-        return finer and Rescaled(self.lam, self.sigma, finer)
+        return None if finer is None else Rescaled(self.lam, self.sigma, finer)
 
     @property
     def name(self) -> str:

@@ -34,7 +34,7 @@ class Search:
         if isinstance(prior, type) and is_global:
             if fixed:
                 raise ValueError(f"fixed needs values to hold: pass an instance of {prior.__name__}, not the class")
-            prior = _placeholder(prior)
+            prior = _placeholder(prior)  # type: ignore[arg-type]
         if not isinstance(prior, Prior):
             raise TypeError(f"prior must be a family such as vb.SpikeSlab, or an instance of one; got {prior!r}")
         free = prior.free_names(fixed)

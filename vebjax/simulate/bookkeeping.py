@@ -20,12 +20,13 @@ Columns = dict[str, np.ndarray]
 @contextlib.contextmanager
 def stopwatch() -> Iterator[dict[str, float]]:
     """Fills in `compile_seconds`, the time during which any thread traced or compiled, and `run_seconds`, the rest."""
-    spans, lock, times, start = [], threading.Lock(), {}, time.time()
+    times: dict[str, float] = {}
+    spans, lock, start = [], threading.Lock(), time.time()
 
-    def listen(event: str, begin: float, end: float, **_: Any) -> None:
+    def listen(event: str, start_time: float, end_time: float, **kwargs: Any) -> None:
         if "/compile/" in event:
             with lock:
-                spans.append((begin, end))
+                spans.append((start_time, end_time))
 
     jax.monitoring.register_event_time_span_listener(listen)
     try:

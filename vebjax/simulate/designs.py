@@ -15,7 +15,7 @@ class RandomDesign:
     def factor(self, random: np.random.Generator, n: int, p: int) -> np.ndarray:
         """A matrix of min(n, p) rows with the same law of XᵀX, which is all that a replication needs."""
         X = self.matrix(random, n, p)
-        return np.linalg.qr(X, mode="r") if n > p else X
+        return np.asarray(np.linalg.qr(X, mode="r")) if n > p else X
 
 
 @dataclass(frozen=True)

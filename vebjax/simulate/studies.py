@@ -179,7 +179,7 @@ def study(
     level = check.probability("level", level)
 
     @functools.lru_cache(maxsize=1)
-    def drawn_design(n: int, p: int, number: int | None) -> tuple:
+    def drawn_design(n: int, p: int, number: int | None) -> tuple[np.ndarray, Any]:
         factor = design_factor(design, n, p, seed, number)
         return factor, as_fitted_design(factor)
 

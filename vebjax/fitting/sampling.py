@@ -4,8 +4,9 @@ import dataclasses
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
+from vebjax.data.progress import progress_bar
 from vebjax.data.regression import Regression
 from vebjax.data.validation import require_memory
 from vebjax.fitting.chains import Chains
@@ -89,8 +90,7 @@ def fit_gibbs(
         factor = design.factor(problem.n)
     shared = (jax.device_put(Layouts(design.sampling_operator(), design.neighbours, factor)),)
     size, results = max(_STORED // working, 1), []
-    hidden = None if options.progress is None else not options.progress
-    with tqdm(desc="gibbs", unit=" sweeps", delay=3, leave=False, disable=hidden) as bar:
+    with progress_bar(options.progress, desc="gibbs", unit=" sweeps") as bar:
         for first in range(0, count, size):
             _run(chains[first : first + size], shared, bar)
             for one in chains[first : first + size]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
+from vebjax.data.progress import progress_bar
 from vebjax.data.regression import Regression
 from vebjax.fitting.choice import METHODS
 from vebjax.fitting.options import Options
@@ -48,10 +48,9 @@ def fit_shards(
 ) -> Posterior:
     """`load(k)` gives shard k, and the places of its columns in the whole. Any columns beyond those are padding."""
     method = "gibbs" if method == "auto" else method
-    hidden = None if options.progress is None else not options.progress
     learning, lessons = options._replace(max_sweeps=options.max_sweeps or _LEARNING_SWEEPS), []
     start = search
-    for k in tqdm(range(count if search.free else 0), "learning the prior", leave=False, disable=hidden):
+    for k in progress_bar(options.progress, range(count if search.free else 0), desc="learning the prior"):
         fit = METHODS[method](load(k)[0], start, learning)
         start = search.holding(rows(fit.parameters, 0))  # which also gives every shard one grid
         noise = 1 + (0 if fit.draws is None else 1 / fit.draws.effective_size[0])
@@ -74,7 +73,7 @@ def fit_shards(
     )
 
     held, whole, states = Search.of(search.prior.replace(**rows(parameters, 0)), fixed=True), None, []
-    for k in tqdm(range(count), "finding the posterior", leave=False, disable=hidden):
+    for k in progress_bar(options.progress, range(count), desc="finding the posterior"):
         problem, places = load(k)
         fit = METHODS[method](problem, held, options)
         _, t, d, _ = fit.marginals.value

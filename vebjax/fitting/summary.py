@@ -6,11 +6,11 @@ from statistics import NormalDist
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from vebjax.data import validation as check
 from vebjax.data.designs import BlockDesign, GramDesign
 from vebjax.data.linkage import Repair, repair
+from vebjax.data.progress import progress_bar
 from vebjax.data.regression import Regression
 from vebjax.fitting.choice import check_method
 from vebjax.fitting.entry import PriorLike, checked_options, checked_search, finish, fit_regression
@@ -55,9 +55,7 @@ def _block(ld: Sequence, number: int) -> np.ndarray:
 def _examine(ld: Sequence, z: np.ndarray, ld_n: float | None, progress: bool | None) -> list[Repair]:
     repairs: list[Repair] = []
     start = 0
-    for number in tqdm(
-        range(len(ld)), "checking the LD", leave=False, delay=1, disable=None if progress is None else not progress
-    ):
+    for number in progress_bar(progress, range(len(ld)), desc="checking the LD"):
         name = "ld" if len(ld) == 1 else f"ld[{number}]"
         block = check.finite(name, ld[number], (2,), copies=6)
         if block.shape[0] != block.shape[1] or np.abs(block - block.T).max() > 1e-3:

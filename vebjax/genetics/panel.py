@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 import platformdirs
 from bed_reader import open_bed
-from tqdm.auto import tqdm
 
 from vebjax.data.files import replacing
+from vebjax.data.progress import progress_bar
 from vebjax.data.validation import require_memory
 from vebjax.genetics.sumstats import chromosome_names
 
@@ -140,9 +140,7 @@ class Panel:
                 blocks += np.split(stretch, cut_points(self._cut_costs(stretch), largest)[1:])
             with replacing(folder) as (draft,):
                 draft.mkdir()
-                for number, block in enumerate(
-                    tqdm(blocks, "LD blocks", leave=False, delay=1, disable=None if progress is None else not progress)
-                ):
+                for number, block in enumerate(progress_bar(progress, blocks, desc="LD blocks")):
                     columns = self._normalized(block)
                     np.save(draft / f"{number}.npy", (columns.T @ columns).astype(np.float32))
         return Blocks(folder, len(list(folder.glob("*.npy"))))

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-from tqdm.auto import tqdm
 
 from vebjax.data import validation as check
+from vebjax.data.progress import progress_bar
 from vebjax.data.regression import Regression
 from vebjax.fitting.choice import check_method
 from vebjax.fitting.entry import PriorLike, checked_search, fit_regression
@@ -195,10 +195,9 @@ def study(
 
     table, frames = [], []
     cells = list(itertools.product(sizes, cases.items(), methods))
-    hidden = None if progress is None else not progress
     with (
         precision(dtype),
-        tqdm(total=len(cells) * replications, unit=" fits", disable=hidden, delay=1, leave=False) as bar,
+        progress_bar(progress, total=len(cells) * replications, unit=" fits") as bar,
     ):
         for (n, p), (name, case), method in cells:
             search = checked_search(case.fit or case.truth, case.fixed, case.bounds, None, p)

@@ -68,8 +68,8 @@ def veb_cells(replications):
 
 def tables(_):
     """Tables 1 to 3, veb and oracle columns."""
-    (seconds, table), _ = in_fresh_process(veb_cells, 2000)
-    report("veb cells from a cold start, 2,000 replications, seconds", seconds, most=60)
+    (seconds, table), _ = in_fresh_process(veb_cells, 400)
+    report("veb cells from a cold start, with the paper's 400 replications, seconds", seconds, most=60)
     print_errors(table)
     for (quantity, name), printed in PRINTED_INTERVALS.items():
         rows = table[(table["quantity"] == quantity) & (table["prior"] == name)]

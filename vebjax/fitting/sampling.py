@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from vebjax.data.designs import Design
 from vebjax.data.progress import progress_bar
 from vebjax.data.regression import Regression
 from vebjax.data.validation import require_memory
@@ -15,13 +16,13 @@ from vebjax.fitting.options import Options
 from vebjax.fitting.plugin import marginal_fields
 from vebjax.fitting.uncertainty import Estimates, widened
 from vebjax.methods.collapsed import is_normal_mixture
-from vebjax.methods.gibbs import Layouts, Start, first_point, run_chain
+from vebjax.methods.gibbs import Draw, Layouts, Start, first_point, run_chain
 from vebjax.methods.hyperprior import Hyperprior
 from vebjax.methods.likelihood import Fields
 from vebjax.numerics.arrays import Array, rows
 from vebjax.numerics.batching import run_batch
 from vebjax.numerics.precision import Later
-from vebjax.posterior.marginals import Marginals
+from vebjax.posterior.marginals import Marginals, Moments
 from vebjax.posterior.state import Draws, Posterior
 from vebjax.priors.search import Search
 
@@ -77,6 +78,18 @@ def _loadings(beta: np.ndarray, theta: np.ndarray) -> np.ndarray:
     return (basis * (values[:, None] > 1e-6)).swapaxes(1, 2) @ beta / np.sqrt(beta.shape[1])
 
 
+def _steadied(averaged: Moments, posterior: Posterior, draws: Draw, design: Design) -> Moments:
+    """Averaged tilts are best for single coefficients, but their errors add up over correlated columns.
+
+    Where they stray from the draws' own mean, in fitted values, by more than that mean's error, they are pulled to it.
+    """
+    plain = posterior.pool_twins(draws.beta.mean(axis=1, dtype=float))
+    gap = averaged.mean - plain
+    error = (draws.energy.mean(axis=1) - np.sum(plain * design.times(plain), axis=1)) / draws.energy.shape[1]
+    trust = np.clip(3 * error / np.maximum(np.sum(gap * design.times(gap), axis=1), 1e-300), 0, 1)
+    return averaged._replace(mean=plain + trust[:, None] * gap)
+
+
 def fit_gibbs(
     problem: Regression, search: Search, options: Options, noise_prior: tuple[float, float] = FLAT_IN_SIGMA
 ) -> Posterior:
@@ -129,7 +142,7 @@ def fit_gibbs(
     r_hat, effective_size, converged, steps = np.array(
         [(c.r_hat, c.effective_size, c.converged, c.iterations) for c in chains]
     ).T
-    return Posterior(
+    posterior = Posterior(
         "gibbs",
         search,
         parameters,
@@ -146,3 +159,6 @@ def fit_gibbs(
         draws=Draws(draws.beta, theta, draws.sigma2, r_hat, effective_size),
         twins=design.twins if has_twins else None,
     )
+    averaged = posterior.moments
+    posterior.moments = Later(lambda: _steadied(averaged.value, posterior, draws, design))
+    return posterior

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from vebjax.methods.likelihood import BINNED_SIZE, Fields, derivatives, objective
-from vebjax.numerics.arrays import Array, cast, map_in_chunks, rows
+from vebjax.numerics.arrays import Array, cast, choose, map_in_chunks, rows
 from vebjax.numerics.driver import Maximum, maximize
 from vebjax.numerics.implicit import attach
 from vebjax.numerics.linalg import inverse
@@ -71,6 +71,22 @@ def improve(search: Search, fields: Fields, max_steps: int | None = None) -> Sol
     return Solution(space.decode(best.x), best.converged, best.steps, best.value)
 
 
+def _from_instance(search: Search, fields: Fields) -> Solution:
+    """With a null weight of 1 the slab's scale has no gradient, so a search that lands there tries a narrow slab too."""
+    if not {"null_weight", "scale"} <= set(search.free) or not search.prior.constraints["scale"].has_units:
+        return improve(search, fields)
+    narrow = search.prior.replace(null_weight=jnp.zeros((), fields.t.dtype), scale=Sketch(*fields).error / 5)
+
+    def attempt(state: tuple[Solution, Array]) -> tuple[Solution, Array]:
+        best, tries = state
+        found = improve(search.starting_at(choose(tries == 0, search.prior, narrow)), fields)
+        found = choose((tries == 0) | (found.objective > best.objective + 1e-9), found, best)
+        return found, jnp.where(found.prior.parameters()["null_weight"] == 1, tries + 1, 2)
+
+    blank = Solution(search.prior, jnp.asarray(False), jnp.zeros((), int), jnp.zeros((), fields.t.dtype))
+    return lax.while_loop(lambda state: state[1] < 2, attempt, (blank, jnp.zeros((), int)))[0]
+
+
 def solve(search: Search, fields: Fields) -> Solution:
     """The maximum, without derivatives. Large problems are first solved on a histogram of their fields."""
     search = cast(search, fields.t.dtype)
@@ -82,7 +98,7 @@ def solve(search: Search, fields: Fields) -> Solution:
         peaks = lax.map(lambda start: improve(search.holding(start), coarse), starts)
         best = rows(peaks, jnp.argmax(jnp.nan_to_num(peaks.objective, nan=-jnp.inf) + 1e-7 * peaks.converged))
     else:
-        best = improve(search, coarse)
+        best = _from_instance(search, coarse)
     return improve(search.starting_at(best.prior), fields) if is_large else best
 
 

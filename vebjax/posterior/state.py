@@ -99,7 +99,7 @@ class Posterior:
 
     def __post_init__(self) -> None:
         self.moments = self.moments or Later(self._moments)
-        self.signs = self.signs or Later(lambda: tuple(map(self._shared, self._over_marginals(marginals.signs))))  # type: ignore[arg-type,return-value]
+        self.signs = self.signs or Later(lambda: tuple(map(self.pool_twins, self._over_marginals(marginals.signs))))  # type: ignore[arg-type,return-value]
 
     def __len__(self) -> int:
         return len(self.converged)
@@ -108,7 +108,7 @@ class Posterior:
         with precision(self.dtype):
             return run_batch(function, (self.search.prior, *shared), (self.marginals.value, *each), row_bytes=row_bytes)
 
-    def _shared(self, values: np.ndarray) -> np.ndarray:
+    def pool_twins(self, values: np.ndarray) -> np.ndarray:
         """Identical columns have identical posteriors, so their Monte Carlo estimates are pooled."""
         if self.twins is None:
             return values
@@ -117,9 +117,9 @@ class Posterior:
 
     def _moments(self) -> Moments:
         mean, var, null = self._over_marginals(marginals.moments)
-        pooled = self._shared(mean)
+        pooled = self.pool_twins(mean)
         return Moments(
-            pooled, var if self.twins is None else self._shared(var + (mean - pooled) ** 2), self._shared(null)
+            pooled, var if self.twins is None else self.pool_twins(var + (mean - pooled) ** 2), self.pool_twins(null)
         )
 
     def coef_interval(self, level: float) -> np.ndarray:

@@ -29,7 +29,13 @@ COLUMNS = {
 
 
 def chromosome_names(values: pd.Series) -> pd.Series:
-    return values.astype(str).str.upper().str.removeprefix("CHR").replace({"23": "X", "24": "Y", "M": "MT"})
+    return (
+        values.astype(str)
+        .str.upper()
+        .str.removeprefix("CHR")
+        .str.removesuffix(".0")
+        .replace({"23": "X", "24": "Y", "M": "MT"})
+    )
 
 
 def read_sumstats(path: str | os.PathLike) -> pd.DataFrame:

@@ -72,7 +72,7 @@ def improve(search: Search, fields: Fields, max_steps: int | None = None) -> Sol
 
 
 def _from_instance(search: Search, fields: Fields) -> Solution:
-    """With a null weight of 1 the slab's scale has no gradient, so a search that lands there tries a narrow slab too."""
+    """At a null weight of 1 the scale has no gradient, so a search that lands there tries a narrow slab too."""
     if not {"null_weight", "scale"} <= set(search.free) or not search.prior.constraints["scale"].has_units:
         return improve(search, fields)
     narrow = search.prior.replace(null_weight=jnp.zeros((), fields.t.dtype), scale=Sketch(*fields).error / 5)

@@ -92,10 +92,15 @@ def mixture_errors(method, starts, statistics):
 
 
 def baselines(_):
-    """The rest of Table 1, and Tables D.1 and D.2."""
+    """Table 1's moments columns, and Table D.2's Cauchy column."""
     warnings.simplefilter("ignore", vb.VebjaxWarning)
     print_errors(study(CASES, SIZES, "moments").table)
     print_errors(study({"Cauchy": Case(vb.Cauchy(0.0, 1.0), fixed="scale")}, SIZES, replications=200).table)
+
+
+def mixture_starts(_):
+    """Table 1's Langevin column, the global maximum, and Table D.2's uninformed starts."""
+    warnings.simplefilter("ignore", vb.VebjaxWarning)
     rows = {}
     for n, p in SIZES:
         statistics = replicate(MIXTURE, n, p, 128)[:4]
@@ -182,4 +187,4 @@ def figures(options):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, tables, baselines, against_langevin, coverage, figures)
+    run_parts(__doc__, tables, baselines, mixture_starts, against_langevin, coverage, figures)

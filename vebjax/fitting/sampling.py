@@ -47,7 +47,9 @@ def _chains(problem: Regression, hyper: Hyperprior, options: Options) -> list[Ch
     # Sweeps of a small problem cost next to nothing, so it is given more than convergence asks for.
     kept = int(np.clip(25_000 // p, 128 if p <= 5000 else 64, 1024))
     segment = 1 << int(np.clip(np.log2(2**16 / p), 4, 9))
-    most = options.max_sweeps or int(np.clip(_MOST_UPDATES / p, 1500, 400_000))
+    # With few rows an update is cheap, and θ is at its least determined.
+    updates = _MOST_UPDATES * (3 if problem.n <= _FEW_ROWS and not hyper.is_tied else 1)
+    most = options.max_sweeps or int(np.clip(updates / p, 1500, 400_000))
     chains = []
     for r in range(len(problem)):
         start = rows(starts, r)

@@ -17,6 +17,7 @@ _PROBES = 32
 _NEIGHBOURS = 6
 _NEAR = 0.5  # the least correlation at which two columns are offered swaps
 _SPECTRUM_SIZE = 8000
+_CACHED_COLUMNS = 300  # up to which XᵀX fits a core's own cache
 _STRIP = 2**22  # entries of XᵀX held at once while looking for neighbours
 
 
@@ -77,8 +78,13 @@ class Design:
         """The form that is cheapest for so many passes over the coordinates."""
         return Gram(self.gram, self.diagonal)
 
-    def sampling_operator(self) -> Operator:
-        return self.operator()
+    def rounded_operator(self) -> Operator:
+        """In single precision, where sweeps would wait on memory and the units allow it."""
+        is_safe = np.all(np.abs(np.log10(self.diagonal[self.diagonal > 0])) < 20)
+        return self._in_single_precision() if is_safe and self.p > _CACHED_COLUMNS else self.operator()
+
+    def _in_single_precision(self) -> Operator:
+        return Gram(self.gram.astype(np.float32), self.diagonal)
 
     @cached_property
     def spectrum(self) -> Spectrum:
@@ -127,9 +133,11 @@ class Design:
         return np.abs(self.nearest.cross) * self.inverse_norms * self.inverse_norms[self.nearest.index]
 
     @cached_property
-    def neighbours(self) -> Neighbours:
-        own = np.arange(self.p, dtype=np.int32)
-        return Neighbours(np.where(self.nearest_correlations > _NEAR, self.nearest.index, own), self.nearest.cross)
+    def neighbours(self) -> Neighbours | None:
+        """Those near enough to swap with. A column that has few goes through them again."""
+        counts, own = np.sum(self.nearest_correlations > _NEAR, axis=0), np.arange(self.p, dtype=np.int32)
+        index, cross = (table[np.arange(_NEIGHBOURS)[:, None] % np.maximum(counts, 1), own] for table in self.nearest)
+        return Neighbours(np.where(counts > 0, index, own), cross) if counts.any() else None
 
     @cached_property
     def twins(self) -> np.ndarray:
@@ -214,10 +222,8 @@ class MatrixDesign(Design):
     def operator(self, passes: float = np.inf) -> Operator:
         return super().operator() if self._prefers_gram(passes) else self._columns
 
-    def sampling_operator(self) -> Operator:
-        """Sweeps over a large X wait on memory, and rounding it to single precision is far below a sampler's error."""
-        is_safe = np.all(np.abs(np.log10(self.diagonal[self.diagonal > 0])) < 20)
-        return self._in_blocks(np.float32) if self._is_wide and self.X.size > _STRIP and is_safe else self.operator()
+    def _in_single_precision(self) -> Operator:
+        return super()._in_single_precision() if self._prefers_gram(np.inf) else self._in_blocks(np.float32)
 
     @cached_property
     def _columns(self) -> Columns:
@@ -286,6 +292,9 @@ class BlockDesign(Design):
 
     def strips(self) -> Iterator[tuple[int, int, np.ndarray]]:
         return zip(self.starts, self.starts, self.blocks, strict=True)
+
+    def rounded_operator(self) -> Operator:
+        return self.operator()
 
     def operator(self, passes: float = np.inf) -> Operator:
         return Banded(self.rows, np.repeat(self.starts, [len(b) for b in self.blocks]).astype(np.int32), self.diagonal)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from vebjax.numerics.arrays import Array, put, take
+from vebjax.numerics.loops import in_turn, unless
 from vebjax.numerics.pytrees import pytree
 
 Update = Callable[[Array, Array], Array]  # (j, (XᵀXβ)ⱼ without βⱼ's own term) → the new βⱼ
@@ -26,6 +27,12 @@ class Operator:
     def image(self, beta: Array) -> Array:
         raise NotImplementedError
 
+    def _added_up(self, beta: Array, empty: Array) -> Array:
+        def add(j: Array, image: Array) -> Array:
+            return self.add(image, j, take(beta, j))
+
+        return in_turn(len(beta), add, empty, lambda j, image: (take(beta, j) == 0, image))
+
     def product(self, image: Array) -> Array:
         """XᵀXβ."""
         return image[: len(self.diagonal)]
@@ -41,45 +48,40 @@ class Operator:
         """‖Xβ‖²."""
         return beta @ self.product(image)
 
-    def sweep(self, update: Update, beta: Array, image: Array, backward: Array = False) -> Swept:
-        """Update every coordinate in turn.
-
-        The inner loop runs to the next coordinate that changes. It touches only scalars, so XLA compiles it whole,
-        and a sparse sweep costs little more than its few changes.
-        """
+    def sweep(
+        self, update: Update, beta: Array, image: Array, backward: Array = False, rests: Update | None = None
+    ) -> Swept:
+        """Update every coordinate in turn. `rests` is a cheap test that a coordinate is zero and will stay so."""
         size = len(beta)
 
         def coordinate(step: Array) -> Array:
             return jnp.where(backward, size - 1 - step, step)
 
-        def to_next_change(state: tuple[Array, Swept]) -> tuple[Array, Swept]:
-            step, (new, image, others) = state
+        def glance(step: Array, state: Swept) -> tuple[Array, Swept]:
+            j = coordinate(step)
+            rest = self.entry(state.image, j)
+            return rests(j, rest), state._replace(others=put(state.others, j, rest))  # type: ignore[misc]
 
-            def visit(carry: tuple) -> tuple:
-                step, _, new, others = carry
-                j = coordinate(step)
-                rest = self.entry(image, j) - take(self.diagonal, j) * take(beta, j)
-                value = update(j, rest)
-                new = put(new, j, value)
-                return step + 1, take(new, j) - take(beta, j), new, put(others, j, rest)
+        def visit(step: Array, state: Swept) -> Swept:
+            j = coordinate(step)
+            others = put(state.others, j, self.entry(state.image, j) - take(self.diagonal, j) * take(beta, j))
+            # Values are read back from where they were put, or XLA would compute them again for each use.
+            new = put(state.beta, j, update(j, take(others, j)))
+            change = take(new, j) - take(beta, j)
+            return Swept(new, unless(change == 0, lambda image: self.add(image, j, change), state.image), others)
 
-            start = step, jnp.zeros((), beta.dtype), new, others
-            step, change, new, others = lax.while_loop(lambda carry: (carry[0] < size) & (carry[1] == 0), visit, start)
-            return step, Swept(new, self.add(image, coordinate(step - 1), change), others)
-
-        start = jnp.zeros((), jnp.int32), Swept(beta, image, beta)
-        return lax.while_loop(lambda state: state[0] < size, to_next_change, start)[1]
+        return in_turn(size, visit, Swept(beta, image, beta), rests and glance)
 
 
 @pytree
 class Gram(Operator):
-    """The matrix itself. The image is XᵀXβ."""
+    """The matrix itself, perhaps in a lower precision than β. The image is XᵀXβ."""
 
     matrix: Array
     diagonal: Array
 
     def image(self, beta: Array) -> Array:
-        return self.matrix @ beta
+        return self.matrix @ beta if self.matrix.dtype == beta.dtype else self._added_up(beta, jnp.zeros_like(beta))
 
     def add(self, image: Array, j: Array, change: Array) -> Array:
         return image + change * take(self.matrix, j)
@@ -94,8 +96,7 @@ class Banded(Operator):
     diagonal: Array
 
     def image(self, beta: Array) -> Array:
-        empty = jnp.zeros(len(beta) + self.rows.shape[1], beta.dtype)
-        return lax.fori_loop(0, len(beta), lambda j, image: self.add(image, j, take(beta, j)), empty)
+        return self._added_up(beta, jnp.zeros(len(beta) + self.rows.shape[1], beta.dtype))
 
     def add(self, image: Array, j: Array, change: Array) -> Array:
         start, row = take(self.starts, j), take(self.rows, j)
@@ -139,7 +140,9 @@ class Columns(Operator):
     def energy(self, beta: Array, image: Array) -> Array:
         return image @ image
 
-    def sweep(self, update: Update, beta: Array, image: Array, backward: Array = False) -> Swept:
+    def sweep(
+        self, update: Update, beta: Array, image: Array, backward: Array = False, rests: Update | None = None
+    ) -> Swept:
         """Sweep each block on its own small Gram matrix, with two products by its columns."""
         size, count = len(beta), len(self.blocks)
         old, diagonals = self._split(beta), self._split(self.diagonal)
@@ -153,7 +156,8 @@ class Columns(Operator):
 
             block = Gram(take(self.grams, k), take(diagonals, k))
             products = (columns @ self._narrow(state.image)).astype(beta.dtype)
-            after, _, others = block.sweep(update_within, before, products, backward)
+            rests_within = rests and (lambda j, rest: rests(k * BLOCK + j, rest))
+            after, _, others = block.sweep(update_within, before, products, backward, rests_within)
             return Swept(
                 put(state.beta, k, after),
                 state.image + self._narrow(after - before) @ columns,

@@ -1,127 +1,126 @@
-"""The chains of one problem: warm-up, thinning, and the decision to stop."""
+"""Run the chains of several problems in step: warm-up, thinning, and the decision to stop."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from tqdm import tqdm
 
+from vebjax.data.operators import Response
 from vebjax.data.regression import Regression
+from vebjax.fitting.diagnostics import chains_agree, mixing
 from vebjax.fitting.options import Options
-from vebjax.methods.gibbs import Chain, Dice, Draw
+from vebjax.methods.gibbs import Chain, Draw, Layouts, Span, Start, most_draws, run_chain
 from vebjax.methods.hyperprior import Hyperprior
-from vebjax.numerics.arrays import rows
+from vebjax.numerics.arrays import Array, rows
+from vebjax.numerics.batching import run_batch
+from vebjax.posterior.state import seeds
 
-_CLIMBS, _WARM_UP = 24, 64  # iterations at the start that climb in θ, and that are thrown away
-_PLAIN_SWEEPS = 0.1  # the share that leave θ alone, so that β keeps moving even where proposals fail
-# (largest split R-hat, least effective size). At 40, Monte Carlo error adds 2.5% to the variance of θ's estimate.
-FOR_FIT, FOR_THETA = (1.05, 100), (1.1, 40)
-FIT_ERROR = 0.02  # Monte Carlo variance of the fitted values, as a share of their posterior variance
-SHARE_ERROR = 0.15  # the largest Monte Carlo error in how often a coefficient is clearly away from zero
+_NEARLY_NOISELESS = 1e-4  # σ² over y's variance, below which a rounded design would show in the residuals
 
 
-def _diagnose(draws: np.ndarray) -> tuple[float, float]:
-    """The worst R-hat and effective size over the last axis of (chains, draws, quantities), constants aside."""
-    from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
+class Lengths(NamedTuple):
+    """Iterations to throw away, draws that a chain makes at least, and iterations at which to give up."""
 
-    varying = draws[..., np.ptp(draws, axis=(0, 1)) > 1e-6 * np.abs(draws).max(axis=(0, 1), initial=0)].astype(float)
-    if not varying.size:
-        return 1.0, draws.shape[0] * draws.shape[1]
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return split_gelman_rubin(varying).max(), np.abs(effective_sample_size(varying)).min()
+    warm_up: int
+    least: int
+    most: int
+
+
+class Outcome(NamedTuple):
+    draws: Draw  # evenly spaced, the chains end to end
+    r_hat: float
+    effective_size: float
+    converged: bool
+    steps: int
+
+
+def _advance(
+    design: Layouts, hyper: Hyperprior, span: Span, parameters: dict, unit: Array, response: Response, *rest: Any
+) -> tuple[Chain, Draw]:
+    own = dataclasses.replace(hyper, search=hyper.search.holding(parameters), unit=unit)
+    return run_chain(design, own, span, response, *rest)
 
 
 @dataclasses.dataclass
 class Chains:
+    """Arrays are (problems, chains, ...). The schedule is fixed, so no problem's draws depend on the others."""
+
     problem: Regression
+    layouts: Callable[[bool], Layouts]  # exact, or rounded
     hyper: Hyperprior
-    z: np.ndarray
+    starts: Start
+    units: np.ndarray
     options: Options
-    segment: int  # iterations in one compiled call: a power of two
-    kept: int  # draws to keep from each chain
-    most: int  # iterations at which to give up
+    lengths: Lengths
 
     def __post_init__(self) -> None:
-        count, p = self.options.chains, self.problem.design.p
-        self.random = np.random.default_rng((self.options.seed, self.problem.streams[0]))
-        sigma2 = self.problem.yty / self.problem.n if self.problem.sigma2 is None else self.problem.sigma2
-        self.state = Chain(np.zeros((count, p)), None, np.repeat(sigma2, count), np.tile(self.z, (count, 1)))
-        self.constants = jax.tree.map(
-            lambda x: np.broadcast_to(x, (count, *np.shape(x))), (self.hyper, rows(self.problem.responses, 0))
-        )
-        self.pieces: list[Draw] = []
-        self.warm_up = max(_WARM_UP, self.segment)
-        self.thinning, self.iterations, self.next_check = 2, 0, self.warm_up + 2 * self.kept
-        self.r_hat, self.effective_size, self.converged, self.finished = np.nan, np.nan, False, False
+        problem, count = self.problem, self.options.chains
+        sigma2 = problem.yty / problem.n if problem.sigma2 is None else problem.sigma2
+        each = self.starts.parameters, self.units, problem.responses, Chain(0 * problem.xty, None, sigma2, self.starts.z)
+        *self.constants, self.state = jax.tree.map(lambda x: np.repeat(x[:, None], count, axis=1), each)
+        self.seeds = np.stack([seeds(self.options.seed, problem.streams, 2 + c) for c in range(count)], axis=1)
+        self.active, self.iterations, self.thinning, self.filled = np.arange(len(problem)), 0, 2, 0
+        self.record: Any = None
 
-    def request(self) -> tuple:
-        """The arguments of `run_chain` for the next segment, one row a chain."""
-        shape, random = (self.options.chains, self.segment), self.random
-        size = len(self.z) if self.hyper.walks else 0
-        climbs = np.broadcast_to(self.iterations + np.arange(self.segment) < _CLIMBS, shape)
-        length = 1.7 / np.sqrt(max(size, 1)) * np.exp(random.uniform(-0.7, 0.3, shape))
-        length *= ~climbs & (random.random(shape) > _PLAIN_SWEEPS)
-        neighbours = self.problem.design.neighbours.index
-        ranks = np.sum((neighbours != np.arange(neighbours.shape[1])).any(axis=1))
-        dice = Dice(
-            random.chisquare(self.problem.n + 2 * self.hyper.noise_shape, shape),
-            random.standard_normal((*shape, size)) * length[..., None],
-            length,
-            -random.standard_exponential(shape),
-            random.random(shape) < 0.5,
-            random.integers(ranks, size=shape) if ranks else np.full(shape, -1),
-            # A collapsed move costs about n²/1000 sweeps.
-            ~climbs & (random.random(shape) < min(1000 / self.problem.n**2, 0.25)),
-            climbs,
-        )
-        keys = random.integers(2**32, size=(shape[0], 2), dtype=np.uint32)
-        return *self.constants, self.state, dice, keys, np.full(shape[0], min(self.thinning, self.segment))
+    def _run(self, draws: int, thinning: int) -> None:
+        span, count = Span(*np.int32([self.iterations, draws, thinning])), self.options.chains
+        noise = self.state.sigma2.min(axis=1) * self.problem.n / self.problem.yty
+        for is_exact in (False, True):
+            if not len(which := self.active[(noise[self.active] < _NEARLY_NOISELESS) == is_exact]):
+                continue
+            each = *self.constants, self.state, self.seeds
+            each = jax.tree.map(lambda x, which=which: x[which].reshape(len(which) * count, *x.shape[2:]), each)
+            # A CPU takes one chain a call, which also balances the cores' loads.
+            answer = run_batch(_advance, (self.layouts(is_exact), self.hyper, span), each, sweeps=True, singly=True)
+            state, new = jax.tree.map(lambda x: x.reshape(len(x) // count, count, *x.shape[1:]), answer)
+            self.record = self.record or jax.tree.map(self._room_for, new)
+            jax.tree.map(functools.partial(_store, which), self.state, state)
+            place = which, slice(None), slice(self.filled, self.filled + draws)
+            jax.tree.map(functools.partial(_store, place), self.record, rows(new, np.s_[:, :, :draws]))
+        self.iterations += draws * thinning
 
-    def receive(self, state: Chain, draws: Draw) -> None:
-        self.state, self.iterations = state, self.iterations + self.segment
-        if self.iterations <= self.warm_up or self.iterations % max(self.thinning, self.segment):
-            return
-        self.pieces.append(jax.tree.map(lambda x: x[:, : max(self.segment // self.thinning, 1)].copy(), draws))
-        if self.iterations - self.warm_up >= 3 * self.kept * self.thinning:
-            self.pieces, self.thinning = [jax.tree.map(lambda x: x[:, ::2], self._joined())], 2 * self.thinning
-        if self.iterations >= min(self.next_check, max(self.most, self.warm_up + 16)):
-            self._assess()
-            self.next_check, self.finished = int(1.15 * self.iterations), self.converged or self.iterations >= self.most
+    def _room_for(self, draws: np.ndarray) -> np.ndarray:
+        return np.empty((*self.seeds.shape[:2], 3 * self.lengths.least, *draws.shape[3:]), draws.dtype)
 
-    def _joined(self) -> Draw:
-        self.pieces = [jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *self.pieces)]
-        return self.pieces[0]
+    def _run_to(self, iterations: int, bar: tqdm) -> None:
+        while self.iterations < iterations:
+            if self.filled == 3 * self.lengths.least:
+                self.filled, self.thinning = self.filled // 2, 2 * self.thinning
+                for table in jax.tree.leaves(self.record):
+                    table[self.active, :, : self.filled] = table[self.active, :, 1::2]
+            wanted = -((self.iterations - iterations) // self.thinning)
+            draws = min(wanted, 3 * self.lengths.least - self.filled, most_draws(self.problem.design.p))
+            self._run(draws, self.thinning)
+            self.filled += draws
+            bar.update(draws * self.thinning * len(self.active) * self.options.chains)
 
-    def _window(self) -> Draw:
-        """A run that had to be extended may have started badly, so its first fifth is left out."""
-        draws = self._joined()
-        length = draws.sigma2.shape[1]
-        return jax.tree.map(lambda x: x[:, min(length // 5, max(length - self.kept, 0)) :], draws)
-
-    def _assess(self) -> None:
-        draws = self._window()
+    def run(self, kept: int, bar: tqdm) -> list[Outcome]:
+        """Each problem's `kept` draws."""
+        (warm_up, least, most), search, outcomes = self.lengths, self.hyper.search, {}
         # Mixture components can trade places without changing the law, so only scalar parameters are watched.
-        scalars = (
-            self.hyper.search.where(lambda c: c.rank == 0) if self.hyper.walks else np.zeros(draws.z.shape[-1], bool)
-        )
-        theta = _diagnose(draws.z[..., scalars])
-        fit = _diagnose(np.dstack([np.log(draws.sigma2), np.sqrt(np.abs(draws.energy)), draws.residual_square]))
-        self.r_hat, self.effective_size = max(theta[0], fit[0]), min(theta[1], fit[1])
-        has_mixed = all(got[0] <= goal[0] and got[1] >= goal[1] for got, goal in ((theta, FOR_THETA), (fit, FOR_FIT)))
-        self.converged = bool(has_mixed and self._chains_agree(draws))
+        watched = np.flatnonzero(search.where(lambda c: c.rank == 0) if self.hyper.walks else [])
+        self._run(1, warm_up)
+        while len(self.active):
+            self._run_to(min(max(warm_up + 2 * least, int(1.15 * self.iterations)), max(most, warm_up + 16)), bar)
+            # A run that had to be extended may have started badly, so its first fifth is left out.
+            window = rows(self.record, np.s_[:, :, min(self.filled // 5, max(self.filled - least, 0)) : self.filled])
+            scalars = rows(window._replace(beta=None, t=None, parameters=None), self.active)
+            r_hat, size, has_mixed = mixing(scalars.z[..., watched], scalars)
+            bar.set_postfix_str(f"R-hat {r_hat.max():.3f}, effective size {size.min():.0f}", refresh=False)
+            for k, r in enumerate(self.active):
+                draws = rows(window, r)
+                converged = bool(has_mixed[k] and chains_agree(draws, self.problem.design))
+                if converged or self.iterations >= most:
+                    picks = np.linspace(0, draws.sigma2.size - 1, kept).round().astype(int)
+                    spaced = rows(draws, np.unravel_index(picks, draws.sigma2.shape))
+                    outcomes[r] = Outcome(spaced, r_hat[k], size[k], converged, self.iterations)
+            self.active = np.setdiff1d(self.active, list(outcomes))
+        return [outcomes[r] for r in range(len(self.problem))]
 
-    def _chains_agree(self, draws: Draw) -> bool:
-        """Scalars can mix well while chains sit on different sets of columns."""
-        design, count = self.problem.design, self.options.chains
-        means = draws.beta.mean(axis=1, dtype=float)
-        centre, deviations = means.mean(axis=0), means - means.mean(axis=0)
-        products = design.times(np.vstack([deviations, centre]))
-        between = np.sum(deviations * products[:-1]) / (count * (count - 1))
-        spread = max(draws.energy.mean() - centre @ products[-1], draws.sigma2.mean())
-        clear = (np.abs(draws.beta) > 3 * np.sqrt(draws.sigma2.mean()) * design.inverse_norms).mean(axis=1)
-        clear = np.stack([np.bincount(design.twins, row) for row in clear * (design.diagonal > 0)])
-        return between <= FIT_ERROR * spread and clear.std(axis=0, ddof=1).max() <= SHARE_ERROR * np.sqrt(count)
 
-    def result(self, count: int) -> Draw:
-        """`count` evenly spaced draws, the chains end to end."""
-        draws = jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), self._window())
-        return rows(draws, np.linspace(0, len(draws.sigma2) - 1, count).round().astype(int))
+def _store(place: Any, target: np.ndarray, values: np.ndarray) -> None:
+    target[place] = values

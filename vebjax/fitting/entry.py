@@ -1,5 +1,6 @@
 """`fit`, `fit_gram` and `fit_normal_means`."""
 
+import math
 import numbers
 from typing import Any
 
@@ -14,12 +15,14 @@ from vebjax.fitting.exact import fit_independent
 from vebjax.fitting.options import Options
 from vebjax.fitting.refinement import fit_checked
 from vebjax.fitting.result import Fit, Layout
+from vebjax.numerics.devices import serial_blas
 from vebjax.numerics.precision import precision
 from vebjax.priors.base import Fixed, Prior
 from vebjax.priors.search import Bounds, Search
 from vebjax.priors.spike_slab import SpikeSlab
 
 PriorLike = Prior | type[Prior]
+_SMALL_DESIGN = 2**20  # entries, up to which XᵀX takes one core a few hundredths of a second
 
 
 def checked_search(prior: PriorLike, fixed: Fixed, bounds: Bounds, optimizer: Any, p: int) -> Search:
@@ -153,8 +156,8 @@ def fit(
     """
     check_method(method)
     options = checked_options(sandwich, seed, chains, max_sweeps, progress)
-    problem, places, layout = prepare(X, y, sigma2, intercept, covariates, standardize)
-    with precision(dtype):
+    with precision(dtype), serial_blas(math.prod(getattr(X, "shape", ())) <= _SMALL_DESIGN):
+        problem, places, layout = prepare(X, y, sigma2, intercept, covariates, standardize)
         search = checked_search(prior, fixed, bounds, optimizer, problem.design.p)
         return finish(fit_regression(problem, places, method, search, options), layout)
 

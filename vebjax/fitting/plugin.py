@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from vebjax.data.designs import Coupling
@@ -20,7 +19,7 @@ from vebjax.methods.likelihood import Fields
 from vebjax.methods.mean_field import MEAN_FIELD
 from vebjax.methods.moments import informative_orders, match_moments
 from vebjax.methods.solver import Solution
-from vebjax.numerics.arrays import Array
+from vebjax.numerics.arrays import Array, key_from
 from vebjax.numerics.batching import run_batch
 from vebjax.numerics.precision import Later
 from vebjax.posterior.information import expected_response
@@ -126,9 +125,7 @@ def fit_moments(problem: Regression, search: Search, options: Options) -> Poster
 
 
 def _diffuse(search: Search, design: Operator, top: Array, response: Response, sigma2: Array, seed: Array) -> Solution:
-    return as_parameters(
-        diffuse(search, design, top, response, sigma2, jax.random.wrap_key_data(seed, impl="threefry2x32"))
-    )
+    return as_parameters(diffuse(search, design, top, response, sigma2, key_from(seed)))
 
 
 def fit_langevin(problem: Regression, search: Search, options: Options) -> Posterior:

@@ -94,6 +94,10 @@ class Gaussian(Part):
         exponent = self.mean * (t + pull) / 2 + pull * pull * var / 2
         return Height(exponent, root), Gaussian(self.mean + pull * var, var)
 
+    def envelope(self, d: Array) -> tuple[Array, Array]:
+        _, root, var = _shrink(self.var, d)
+        return root, jnp.where(self.mean == 0, var, 1 / d)
+
     def _standardize(self, b: Array) -> Array:
         return (b - self.mean) / jnp.sqrt(jnp.where(self.var > 0, self.var, 1))
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from vebjax.numerics.arrays import Array, by_precision, take
-from vebjax.numerics.special import log, reciprocal
+from vebjax.numerics.special import known_exp, log, reciprocal
 
 
 class Height(NamedTuple):
@@ -28,6 +28,10 @@ class Part:
     def tilt(self, t: Array, d: Array) -> tuple[Height, "Part"]:
         """∫ exp(tb − db²/2) over this law, and the law reweighted by that integrand."""
         raise NotImplementedError
+
+    def envelope(self, d: Array) -> tuple[Array, Array]:
+        """(a, c) such that the tilt's integral is at most a·exp(ct²/2) for every t."""
+        return 1.0, 1 / d
 
     def cdf(self, b: Array) -> Array:
         """P(B ≤ b)."""
@@ -79,11 +83,14 @@ def _weigh(weights: Sequence[Array], heights: Sequence[Height]) -> tuple[Array, 
     shift = lax.stop_gradient(functools.reduce(jnp.maximum, present))
     shift = jnp.maximum(shift, jnp.finfo(shift.dtype).min)
     ceiling = by_precision(shift, 150.0, 20.0)  # only components of weight zero reach it
-    terms = []
-    for weight, height in pairs:
-        excess = height.exponent - shift
-        terms.append(weight * height.factor * jnp.exp(jnp.where(excess < ceiling, excess, ceiling)))
-    return shift, terms
+    excesses = [jnp.where((excess := height.exponent - shift) < ceiling, excess, ceiling) for height in heights]
+    if len(excesses) == 2 and not any(map(jnp.ndim, excesses)):
+        # One of the two is zero, so one exponential serves.
+        other = lax.stop_gradient(jnp.exp(excesses[0] + excesses[1]))
+        powers = [known_exp(excess, jnp.where(excess == 0, 1, other)) for excess in excesses]
+    else:
+        powers = [jnp.exp(excess) for excess in excesses]
+    return shift, [weight * height.factor * power for (weight, height), power in zip(pairs, powers, strict=True)]
 
 
 class Mixture:
@@ -158,6 +165,13 @@ class Mixture:
             result = value if result is None else jnp.where(uniform < passed, result, value)
             passed = passed + jnp.sum(weight)
         return result
+
+    def first_part_bound(self, uniform: Array, d: Array) -> Array:
+        """Where the first part is the atom at zero: a t² below which `uniform` is sure to pick it after the tilt."""
+        factors, curvatures = zip(*(part.envelope(d) for part in self.parts[1:]), strict=True)
+        rest = _total(weight * factor for weight, factor in zip(self.weights[1:], factors, strict=True))
+        curvature = functools.reduce(jnp.maximum, map(jnp.max, curvatures))
+        return 2 * log(self.weights[0] * (1 - uniform) / (uniform * rest)) / curvature
 
     def cuts(self) -> Array:
         return jnp.hstack([jnp.ravel(part.cuts()) for part in self.parts])

@@ -9,6 +9,7 @@ coordinates backwards, so the direction is drawn at random. On an orthogonal des
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -17,26 +18,38 @@ import numpy as np
 from jax import lax
 
 from vebjax.data.operators import Neighbours, Operator, Response
+from vebjax.laws.gaussian import Zero
 from vebjax.laws.mixture import Mixture
 from vebjax.methods.collapsed import redraw
+from vebjax.methods.dice import Dice, roll
 from vebjax.methods.hyperprior import Hyperprior
 from vebjax.methods.likelihood import Fields, log_norms, objective
 from vebjax.methods.swaps import swap
-from vebjax.numerics.arrays import Array, choose, put, rows, take
+from vebjax.numerics.arrays import Array, choose, key_from, put, rows, take
 from vebjax.numerics.kernels import as_one_kernel
 from vebjax.numerics.linalg import eliminate, small_cholesky
 from vebjax.priors.base import Prior
 from vebjax.priors.sketch import Sketch
 
 _GROUPS = 128  # the proposal's shape is measured on two coordinates from each of at least so many groups
+_CLIMBS = 24  # iterations at the start that take a scoring step towards the bulk of θ's posterior
+_PLAIN_PERIOD = 10  # one sweep in so many leaves θ alone, so that β keeps moving even where proposals fail
 
 
 class Layouts(NamedTuple):
-    """The design as each move needs it. `factor` is None where the collapsed move does not apply."""
+    """The design as each move needs it, or None where that move does not apply."""
 
     operator: Operator
-    neighbours: Neighbours
+    neighbours: Neighbours | None
     factor: Array | None
+
+
+class Span(NamedTuple):
+    """From iteration `first` on, record so many `draws`, one after every `thinning` iterations."""
+
+    first: Array
+    draws: Array
+    thinning: Array
 
 
 class Chain(NamedTuple):
@@ -44,19 +57,6 @@ class Chain(NamedTuple):
     image: Array  # rebuilt at the start of each run, so that rounding cannot build up
     sigma2: Array
     z: Array  # θ in the hyperprior's coordinates; the weights themselves for a grid
-
-
-class Dice(NamedTuple):
-    """The choices of each iteration that do not scale with p, along the first axis."""
-
-    chi_square: Array
-    step: Array  # standard normals times `length`
-    length: Array  # zero for a sweep that leaves θ alone
-    log_uniform: Array
-    backward: Array
-    neighbour: Array  # which of its neighbours each column may swap with; negative for none
-    collapses: Array
-    climbs: Array  # during warm-up: take a scoring step towards the bulk of θ's posterior
 
 
 class Draw(NamedTuple):
@@ -86,18 +86,24 @@ def _residual_square(design: Operator, response: Response, chain: Chain) -> Arra
     return response.residual_square(chain.beta, design.energy(chain.beta, chain.image))
 
 
-def _sweep(
-    design: Operator, response: Response, prior: Prior, chain: Chain, randoms: tuple, backward: Array
-) -> tuple[Chain, Fields]:
+def _sweep(design: Operator, response: Response, prior: Prior, chain: Chain, dice: Dice) -> tuple[Chain, Fields]:
     """Draw each coefficient given the rest. Returns the fields that the draws were made under."""
-    law_of, d = prior.laws(), design.diagonal / chain.sigma2
-    (uniform, normal), precision = randoms, 1 / chain.sigma2
+    law_of, precision = prior.laws(), 1 / chain.sigma2
+    d = design.diagonal * precision
+
+    def field(j: Array, others: Array) -> Array:
+        return (take(response.xty, j) - others) * precision
 
     def update(j: Array, others: Array) -> Array:
-        tilted = law_of(j).tilt((take(response.xty, j) - others) * precision, take(d, j))[1]
-        return tilted.draw(take(uniform, j), take(normal, j))
+        return law_of(j).tilt(field(j, others), take(d, j))[1].draw(take(dice.uniform, j), take(dice.normal, j))
 
-    swept = design.sweep(update, chain.beta, chain.image, backward)
+    def rests(j: Array, others: Array) -> Array:
+        return field(j, others) ** 2 < take(bounds, j)
+
+    if has_spike := isinstance(law_of(jnp.zeros((), int)).parts[0], Zero):
+        bounds = jax.vmap(lambda j, *at: law_of(j).first_part_bound(*at))(jnp.arange(len(d)), dice.uniform, d)
+        bounds = jnp.where(chain.beta == 0, bounds, 0)
+    swept = design.sweep(update, chain.beta, chain.image, dice.backward, rests if has_spike else None)
     return chain._replace(beta=swept.beta, image=swept.image), Fields.of((response.xty - swept.others) * precision, d)
 
 
@@ -132,17 +138,20 @@ def _metric(hyper: Hyperprior, design: Operator, response: Response, chain: Chai
 
 
 def _sweep_and_move(
-    hyper: Hyperprior, design: Operator, response: Response, chain: Chain, dice: Dice, randoms: tuple
+    hyper: Hyperprior, design: Operator, response: Response, chain: Chain, dice: Dice, iteration: Array
 ) -> Chain:
+    climbs = iteration < _CLIMBS
+    is_plain = climbs | (iteration % _PLAIN_PERIOD == 0)
+    length = jnp.where(is_plain, 0, 1.7 / len(chain.z) ** 0.5 * jnp.exp(dice.stretch - 0.7))
     metric = _metric(hyper, design, response, chain)
     root = small_cholesky(metric)
-    step = eliminate(metric, root @ dice.step)[0]
+    step = eliminate(metric, root @ dice.step * length)[0]
     z = chain.z + step
     old, new = hyper.decode(chain.z), hyper.decode(z)
     sigma2 = hyper.tied_variance(z) if hyper.is_tied else chain.sigma2
     # A σ that is tied to θ changes before a forward sweep, and so after a backward one.
     during = chain._replace(sigma2=jnp.where(dice.backward, chain.sigma2, sigma2))
-    swept, fields = _sweep(design, response, new.for_sampling(), during, randoms, dice.backward)
+    swept, fields = _sweep(design, response, new.for_sampling(), during, dice)
     proposed = swept._replace(sigma2=sigma2, z=z)
 
     gain = objective(new.for_sampling(), fields) - objective(old.for_sampling(), fields)
@@ -152,8 +161,8 @@ def _sweep_and_move(
         gain += residual.null_log_likelihood(sigma2) - residual.null_log_likelihood(chain.sigma2)
     back = small_cholesky(_metric(hyper, design, response, proposed))
     gain += jnp.log(jnp.diagonal(back) / jnp.diagonal(root)).sum()
-    gain += (jnp.sum(dice.step**2) - jnp.sum(jnp.sum(step[:, None] * back, axis=0) ** 2)) / (2 * dice.length**2)
-    chain = choose((dice.length == 0) | ((dice.log_uniform < gain) & jnp.isfinite(gain)), proposed, chain)
+    gain += (jnp.sum(dice.step**2) - jnp.sum(jnp.sum(step[:, None] * back, axis=0) ** 2) / length**2) / 2
+    chain = choose(is_plain | ((dice.log_uniform < gain) & jnp.isfinite(gain)), proposed, chain)
 
     def climb() -> Chain:
         scores = _scores(hyper, chain.z, jnp.arange(len(chain.beta)), fields)
@@ -164,7 +173,7 @@ def _sweep_and_move(
         z = hyper.clip(chain.z + stride / jnp.maximum(jnp.max(abs(stride) / hyper.widths()), 1))
         return chain._replace(z=z, sigma2=hyper.tied_variance(z) if hyper.is_tied else chain.sigma2)
 
-    return lax.cond(dice.climbs, climb, lambda: chain)
+    return lax.cond(climbs, climb, lambda: chain)
 
 
 def _draw_weights(prior: Prior, beta: Array, key: Array) -> Array:
@@ -177,43 +186,45 @@ def _draw_weights(prior: Prior, beta: Array, key: Array) -> Array:
     return jnp.maximum(jax.random.dirichlet(second, counts + 1 / prior.cost, dtype=beta.dtype), 1e-30)
 
 
-def _local_moves(hyper: Hyperprior, design: Layouts, response: Response, chain: Chain, dice: Dice, key: Array) -> Chain:
-    operator, dtype = design.operator, chain.beta.dtype
-    # 32 random bits a number are ample for a sampler, and a third of the cost of the usual draws.
-    bits = jax.random.bits(key, (3, len(chain.beta)), jnp.uint32)
-    uniform, spare = (bits[:2].astype(dtype) + 0.5) * 2.0**-32
-    normal = (2**0.5 * lax.erf_inv(((bits[2] >> 9).astype(jnp.float32) + 0.5) * 2.0**-22 - 1)).astype(dtype)
+def _local_moves(
+    hyper: Hyperprior, design: Layouts, response: Response, chain: Chain, seed: Array, iteration: Array
+) -> Chain:
+    operator, size = design.operator, len(chain.z) if hyper.walks else 0
+    dice = roll(seed, iteration, len(chain.beta), size, response.n + 2 * hyper.noise_shape)
     if hyper.walks:
-        chain = _sweep_and_move(hyper, operator, response, chain, dice, (uniform, normal))
+        chain = _sweep_and_move(hyper, operator, response, chain, dice, iteration)
     else:
-        chain = _sweep(
-            operator, response, _prior_at(hyper, chain.z).for_sampling(), chain, (uniform, normal), dice.backward
-        )[0]
-    prior = _prior_at(hyper, chain.z).for_sampling()
-    beta, image = swap(
-        operator, response.xty, chain.sigma2, prior, chain.beta, chain.image, design.neighbours, dice.neighbour, spare
-    )
-    chain = chain._replace(beta=beta, image=image)
+        chain = _sweep(operator, response, _prior_at(hyper, chain.z).for_sampling(), chain, dice)[0]
+    if design.neighbours is not None:
+        prior = _prior_at(hyper, chain.z).for_sampling()
+        partners = Neighbours(*(take(table, iteration % len(table)) for table in design.neighbours))
+        beta, image = swap(operator, response.xty, chain.sigma2, prior, chain.beta, chain.image, partners, dice.swap)
+        chain = chain._replace(beta=beta, image=image)
     if hyper.fits_noise and not hyper.is_tied:
-        chain = chain._replace(
-            sigma2=(_residual_square(operator, response, chain) + 2 * hyper.noise_rate) / dice.chi_square
-        )
+        sigma2 = (_residual_square(operator, response, chain) + 2 * hyper.noise_rate) / dice.chi_square
+        chain = chain._replace(sigma2=jnp.where(jnp.isnan(dice.chi_square), chain.sigma2, sigma2))
     return chain
 
 
-def _iterate(hyper: Hyperprior, design: Layouts, response: Response, start: Chain, dice: Dice, key: Array) -> Chain:
+def _iterate(
+    hyper: Hyperprior, design: Layouts, response: Response, seed: Array, iteration: Array, start: Chain
+) -> Chain:
     is_plain = hyper.search.prior.for_sampling().is_closed_form
-    chain = as_one_kernel(lambda: _local_moves(hyper, design, response, start, dice, key), is_plain)
-    if _is_grid(hyper):
-        return chain._replace(z=_draw_weights(_prior_at(hyper, chain.z), chain.beta, jax.random.fold_in(key, 1)))
+    chain = as_one_kernel(lambda: _local_moves(hyper, design, response, start, seed, iteration), is_plain)
+
+    def key() -> Array:
+        return jax.random.fold_in(key_from(seed[::-1]), iteration)
 
     def collapse() -> Chain:
-        beta, sigma2, z = redraw(
-            hyper, design.factor, response, chain.beta, chain.sigma2, chain.z, jax.random.fold_in(key, 1)
-        )
+        beta, sigma2, z = redraw(hyper, design.factor, response, chain.beta, chain.sigma2, chain.z, key())
         return Chain(beta, design.operator.image(beta), sigma2, z)
 
-    return chain if design.factor is None else lax.cond(dice.collapses, collapse, lambda: chain)
+    if _is_grid(hyper):
+        return chain._replace(z=_draw_weights(_prior_at(hyper, chain.z), chain.beta, key()))
+    if design.factor is None:
+        return chain
+    period = max(len(design.factor) ** 2 // 1000, 4)  # about what a collapsed move costs, in sweeps
+    return lax.cond((iteration >= _CLIMBS) & (iteration % period == 0), collapse, lambda: chain)
 
 
 def _record(hyper: Hyperprior, design: Operator, response: Response, chain: Chain) -> Draw:
@@ -222,26 +233,26 @@ def _record(hyper: Hyperprior, design: Operator, response: Response, chain: Chai
     return Draw(chain.beta, t, chain.sigma2, chain.z, parameters, energy, response.residual_square(chain.beta, energy))
 
 
-def run_chain(
-    design: Layouts, hyper: Hyperprior, response: Response, chain: Chain, dice: Dice, seed: Array, thinning: Array
-) -> tuple[Chain, Draw]:
-    """Run an iteration for each row of `dice`, and record one in every `thinning`, which is at least 2."""
-    key, length = jax.random.wrap_key_data(seed, impl="threefry2x32"), len(dice.length)
+def most_draws(p: int) -> int:
+    """How many draws one call of `run_chain` has room for."""
+    return int(np.clip(2**16 // p, 4, 1024))
 
-    def iterate(index: Array, chain: Chain) -> Chain:
-        own = jax.tree.map(lambda column: take(column, index), dice)
-        return _iterate(hyper, design, response, chain, own, jax.random.fold_in(key, index))
+
+def run_chain(
+    design: Layouts, hyper: Hyperprior, span: Span, response: Response, chain: Chain, seed: Array
+) -> tuple[Chain, Draw]:
+    iterate = functools.partial(_iterate, hyper, design, response, seed)
 
     def advance(index: Array, state: tuple[Chain, Draw]) -> tuple[Chain, Draw]:
-        chain = lax.fori_loop(index * thinning, (index + 1) * thinning, iterate, state[0])
-        return chain, jax.tree.map(
-            lambda table, one: put(table, index, one), state[1], _record(hyper, design.operator, response, chain)
-        )
+        first = span.first + index * span.thinning
+        chain = lax.fori_loop(first, first + span.thinning, iterate, state[0])
+        draw = _record(hyper, design.operator, response, chain)
+        return chain, jax.tree.map(lambda table, one: put(table, index, one), state[1], draw)
 
     chain = chain._replace(image=design.operator.image(chain.beta))
     shapes = jax.eval_shape(_record, hyper, design.operator, response, chain)
-    empty = jax.tree.map(lambda leaf: jnp.zeros((length // 2, *leaf.shape), leaf.dtype), shapes)
-    chain, draws = lax.fori_loop(0, length // thinning, advance, (chain, empty))
+    empty = jax.tree.map(lambda leaf: jnp.zeros((most_draws(len(chain.beta)), *leaf.shape), leaf.dtype), shapes)
+    chain, draws = lax.fori_loop(0, span.draws, advance, (chain, empty))
     return chain._replace(image=None), draws
 
 

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from vebjax.numerics.arrays import Array, cast, chunk_size, divide, float_type, sum_in_chunks
+from vebjax.numerics.arrays import Array, cast, divide, float_type, sum_in_chunks
+from vebjax.numerics.devices import chunk_size
 from vebjax.priors.base import Prior
 
 Decoder = Callable[[Array], Prior]

@@ -61,9 +61,9 @@ def put(array: Array, index: Array, value: Array) -> Array:
     return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
 
 
-def chunk_size(on_cpu: int) -> int:
-    """Chunks that fit a CPU's cache would leave an accelerator idle."""
-    return on_cpu if jax.default_backend() == "cpu" else 64 * on_cpu
+def key_from(seed: Array) -> Array:
+    """A key from two 32-bit words, whatever generator JAX is set to."""
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
 
 
 def _chunks(arrays: Any, size: int) -> tuple[Any, int]:

@@ -1,7 +1,7 @@
 """Run a function of one problem over many: in bounded memory, on every core, device and process."""
 
+import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,20 +12,22 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vebjax.numerics.arrays import is_traced, map_in_chunks, rows
+from vebjax.numerics.devices import CORES, for_sweeps, on_cpu, platform
 from vebjax.numerics.kernels import jit_with_kernels
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _CPU_CHUNK_ROWS, _CPU_CHUNK_BYTES = 256, 2**24
+_SMALL = 256  # entries, up to which passing an array with each call costs less than placing it once
+_SWEEP_LANES = 4096
 _WORKSPACE = 64  # an accelerator's working memory per byte of a problem's input and output, generously
 
 
 def in_parallel(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
     """`map` on all cores. JAX's settings are per thread, so the caller's are carried over."""
     items = list(items)
-    x64, matmul = jax.enable_x64.value, jax.default_matmul_precision.value
+    x64, matmul, device = jax.enable_x64.value, jax.default_matmul_precision.value, jax.default_device.value
 
     def run(item: Any) -> Any:
-        with jax.enable_x64(x64), jax.default_matmul_precision(matmul):
+        with jax.enable_x64(x64), jax.default_matmul_precision(matmul), jax.default_device(device):
             return function(item)
 
     if len(items) == 1:
@@ -42,7 +44,7 @@ def _over_rows(function: Callable, lanes: int, shared: tuple, chunk: tuple) -> A
 
 
 @functools.lru_cache(maxsize=512)
-def _compiled(function: Callable, lanes: int, mesh: Mesh | None, sweeps: bool) -> Callable:
+def _compiled(function: Callable, lanes: int, mesh: Mesh | None, sweeps: bool, _platform: str) -> Callable:
     run = functools.partial(_over_rows, function, lanes)
     jit: Callable = jit_with_kernels if sweeps else jax.jit
     if mesh is None:
@@ -52,41 +54,52 @@ def _compiled(function: Callable, lanes: int, mesh: Mesh | None, sweeps: bool) -
     return jit(sharded, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
+def _devices() -> list[jax.Device]:
+    """All of them, in every process, unless `jax.default_device` names one."""
+    chosen = jax.default_device.value
+    return [chosen] if isinstance(chosen, jax.Device) else jax.devices(chosen)
+
+
 def _place(tree: Any, mesh: Mesh | None, *axes: str) -> Any:
     if mesh is None:
-        return jax.device_put(tree)
+        return jax.tree.map(lambda x: jax.device_put(x, _devices()[0]) if np.size(x) > _SMALL else x, tree)
     sharding = NamedSharding(mesh, PartitionSpec(*axes))
     return jax.tree.map(lambda x: jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__), tree)
 
 
 def _rows_per_worker(count: int, workers: int, row_bytes: int) -> int:
     """A power of two, so that batches of many sizes share a few compiled programs."""
-    device = jax.local_devices()[0]
-    if device.platform == "cpu":
+    if on_cpu():
         most = min(_CPU_CHUNK_ROWS, _CPU_CHUNK_BYTES // row_bytes)
     else:
-        most = device.memory_stats()["bytes_limit"] // (_WORKSPACE * row_bytes)
+        most = jax.local_devices()[0].memory_stats()["bytes_limit"] // (_WORKSPACE * row_bytes)
     return 1 << max(min((-(-count // workers) - 1).bit_length(), most.bit_length() - 1), 0)
 
 
 def run_batch(
-    function: Callable, shared: tuple, problems: tuple, lanes: int = 1, row_bytes: int = 1, sweeps: bool = False
+    function: Callable, shared: tuple, problems: tuple, lanes: int = 1, row_bytes: int = 1, sweeps: bool = False, singly: bool = False
 ) -> Any:
     """Stack `function(*shared, *problem)` over the leading axis of `problems`, as NumPy arrays.
 
     `row_bytes` is the memory that one problem needs, where that is far more than its input. `sweeps` marks a
-    function whose time goes into scalar loops.
+    function whose time goes into scalar loops. `singly` fixes the size of a call, for batches that keep shrinking: one
+    problem on a CPU.
     """
     if is_traced((shared, problems)):
         return _over_rows(function, lanes, shared, problems)
     problems = jax.tree.map(np.asarray, problems)
+    with for_sweeps(len(jax.tree.leaves(problems)[0])) if sweeps else contextlib.nullcontext():
+        return _run_in_chunks(function, shared, problems, lanes, row_bytes, sweeps, singly)
+
+
+def _run_in_chunks(function: Callable, shared: tuple, problems: tuple, lanes: int, row_bytes: int, sweeps: bool, singly: bool) -> Any:
     count = len(jax.tree.leaves(problems)[0])
-    row_bytes += sum(leaf[:1].nbytes for leaf in jax.tree.leaves(problems))
-    mesh = Mesh(jax.devices(), ("problems",)) if jax.device_count() > 1 and count > 1 else None
-    on_cpu = jax.default_backend() == "cpu"
-    threaded = on_cpu and mesh is None
+    row_bytes += sum(leaf.nbytes for leaf in jax.tree.leaves(problems)) // count
+    mesh = Mesh(_devices(), ("problems",)) if len(_devices()) > 1 and count > 1 else None
+    threaded = on_cpu() and mesh is None
     size = _rows_per_worker(count, mesh.size if mesh else CORES if threaded else 1, row_bytes)
-    compiled = _compiled(function, min(lanes, size) if on_cpu else size, mesh, sweeps)
+    size = (1 if on_cpu() else _SWEEP_LANES) if singly else size
+    compiled = _compiled(function, min(lanes, size) if on_cpu() else size, mesh, sweeps, platform())
     size *= mesh.size if mesh else 1
     shared = _place(shared, mesh)
 

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from vebjax.numerics.devices import on_cpu
+
 Result = TypeVar("Result")
 _ALLOWED = contextvars.ContextVar("kernels_allowed", default=False)
 
@@ -24,7 +26,7 @@ _KERNEL_OPTIONS = {
 
 
 def _must_ask() -> bool:
-    return jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11)
+    return on_cpu() and jax.__version_info__ < (0, 11)
 
 
 def jit_with_kernels(function: Callable, **options: Any) -> Callable:

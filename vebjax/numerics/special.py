@@ -29,6 +29,18 @@ reciprocal.defjvps(lambda dx, _, x: -dx * reciprocal(x) ** 2)
 
 
 @jax.custom_jvp
+def known_exp(x: Array, value: Array) -> Array:
+    """exp(x), when its value is at hand."""
+    return value
+
+
+@known_exp.defjvp
+def _known_exp_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    value = known_exp(*primals)
+    return value, value * tangents[0]
+
+
+@jax.custom_jvp
 def log(x: Array) -> Array:
     """log x for x ≥ 0. XLA's float64 logarithm is a library call, which keeps the loop around it from vectorising."""
     if x.dtype != jnp.float64:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from vebjax.laws.mixture import Mixture
-from vebjax.numerics.arrays import Array, by_precision, rows
+from vebjax.numerics.arrays import Array, by_precision, key_from, rows
 from vebjax.priors.base import Prior, noise
 
 
@@ -81,5 +81,5 @@ def quantiles(prior: Prior, marginals: Marginals, levels: Array) -> Array:
 
 def independent_draws(prior: Prior, like: Array, marginals: Marginals, seed: Array) -> Array:
     """As many draws as `like` has entries, from marginals with one s."""
-    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-    return _average(prior, marginals, Mixture.draw, *noise(key, (len(like), len(marginals.d)), marginals.t.dtype))
+    shape = len(like), len(marginals.d)
+    return _average(prior, marginals, Mixture.draw, *noise(key_from(seed), shape, marginals.t.dtype))

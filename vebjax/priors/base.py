@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from vebjax.laws.mixture import Mixture
-from vebjax.numerics.arrays import Array, cast, chunk_size, float_type, is_traced, map_in_chunks
+from vebjax.numerics.arrays import Array, cast, float_type, is_traced, map_in_chunks
+from vebjax.numerics.devices import chunk_size
 from vebjax.priors.constraints import Constraint
 from vebjax.priors.sketch import Sketch
 

@@ -1,0 +1,48 @@
+"""Where work runs."""
+
+import contextlib
+import functools
+import os
+import sys
+
+import jax
+from threadpoolctl import ThreadpoolController
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_SWEEPS_A_CORE = 32  # problems at once, from which an accelerator sweeps faster than the host's cores
+
+
+def platform() -> str:
+    """That of `jax.default_device`, if one is set."""
+    chosen = jax.default_device.value
+    return getattr(chosen, "platform", chosen) or jax.default_backend()
+
+
+def on_cpu() -> bool:
+    return platform() == "cpu"
+
+
+def chunk_size(for_cpu: int) -> int:
+    """Chunks that fit a CPU's cache would leave an accelerator idle."""
+    return for_cpu if on_cpu() else 64 * for_cpu
+
+
+def host() -> jax.Device:
+    """The CPU, unless JAX was told to leave it out."""
+    return jax.local_devices(backend="cpu" if "cpu" in (jax.config.jax_platforms or "cpu") else None)[0]
+
+
+@functools.lru_cache(maxsize=1)
+def _libraries(_modules: int) -> ThreadpoolController:
+    """The search takes milliseconds, so it is repeated only after an import."""
+    return ThreadpoolController()
+
+
+def serial_blas(is_small: bool = True) -> contextlib.AbstractContextManager:
+    """After a product, BLAS's threads spin for a tenth of a second, on cores that compiled code then needs."""
+    return _libraries(len(sys.modules)).limit(limits=1, user_api="blas") if is_small else contextlib.nullcontext()
+
+
+def for_sweeps(count: int) -> contextlib.AbstractContextManager:
+    """A sweep is a long chain of tiny steps, so a few of them run far faster on the host."""
+    return contextlib.nullcontext() if on_cpu() or count >= _SWEEPS_A_CORE * CORES else jax.default_device(host())

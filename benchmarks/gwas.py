@@ -79,11 +79,14 @@ def mice(options):
         print(f"| {name} | {np.mean(fits):.3f} | {np.median(seconds):.1f} s | {np.round(fits, 3)} |", flush=True)
 
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+        folder, animals = Path(name), [f"m{k}" for k in range(len(panel))]
         to_bed(
             folder / "panel.bed",
             panel,
             {
+                "fid": animals,
+                "iid": animals,
+                "pheno": ["-9"] * len(panel),
                 "sid": ids,
                 "chromosome": chromosome.astype(str),
                 "bp_position": position,

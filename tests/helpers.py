@@ -77,3 +77,11 @@ def compilations():
         yield events
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def blocks_problem(count, size, n, seed=0):
+    random = np.random.default_rng(seed)
+    ld = 0.8 ** abs(np.subtract.outer(range(size), range(size)))
+    effects = 6 * random.standard_normal((count, size)) * (random.random((count, size)) < 0.05)
+    z = effects @ ld + random.standard_normal((count, size)) @ np.linalg.cholesky(ld).T
+    return z.ravel(), [ld.astype(np.float32)] * count, effects.ravel() / np.sqrt(n)

@@ -7,9 +7,11 @@ import numpyro.distributions as dist
 import pytest
 from helpers import enumerate_spike_slab, regression
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 
 import vebjax as vb
 from vebjax.data.designs import MatrixDesign
+from vebjax.methods.dice import roll
 
 KNOWN = {"method": "gibbs", "fixed": True, "intercept": False}
 
@@ -83,6 +85,34 @@ def test_identical_columns_share_equally_and_form_one_credible_set():
     assert sorted(found.columns.tolist() for found in fit.credible_sets()) == [[3, 11, 25], [7, 20]]
     groups = fit.group_pip({"triple": [3, 11, 25], "other": [0]})
     assert groups["triple"] == 1 and groups["other"] < 0.2
+
+
+@pytest.mark.parametrize("prior", [vb.SpikeSlab(0.9, 2.0), vb.SpikeLaplace(0.7, 0.5)], ids=lambda prior: prior.name)
+def test_a_coordinate_is_skipped_only_if_its_draw_would_be_zero(prior, x64):
+    random, law = np.random.default_rng(0), prior.law()
+    uniform, d = random.random(20_000), np.exp(random.uniform(-5, 8, 20_000))
+    t = 2 * np.sqrt(d) * random.standard_normal(len(d))
+    skipped = t**2 < jax.vmap(law.first_part_bound)(uniform, d)
+    draws = jax.vmap(lambda t, d, u: law.tilt(t, d)[1].draw(u, 0 * t + 0.5))(t, d, uniform)
+    assert skipped.mean() > 0.2 and not draws[skipped].any()
+
+
+def test_dice_have_their_laws(x64):
+    seed, freedom = np.uint32([3, 4]), np.float64(5)
+    dice = jax.lax.map(lambda iteration: roll(seed, iteration, 3, 2, freedom), np.arange(20_000))
+    squares = dice.chi_square[~np.isnan(dice.chi_square)]
+    assert len(squares) > 19_000
+    for draws, law in [(dice.uniform, stats.uniform), (dice.normal, stats.norm), (squares, stats.chi2(5))]:
+        assert stats.kstest(np.ravel(draws), law.cdf).pvalue > 1e-3
+    assert np.abs(np.corrcoef(np.hstack(dice[:4]).T) - np.eye(11)).max() < 0.03
+
+
+def test_a_nearly_noiseless_fit_is_not_limited_by_single_precision():
+    X, _, beta = regression(500, 320, share=0.02)
+    y = X @ beta + 1e-5 * np.random.default_rng(1).standard_normal(500)
+    fit = vb.fit(X, y, vb.SpikeSlab(0.98, 4.0), **KNOWN)
+    assert fit.sigma2 == pytest.approx(1e-10, rel=0.25)
+    assert_allclose(fit.coef, beta, atol=1e-4)
 
 
 def test_the_seed_alone_sets_the_answer():

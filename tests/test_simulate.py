@@ -1,6 +1,4 @@
-import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,21 +13,10 @@ from vebjax.simulate import Autoregressive, Case, Gaussian, Rademacher, replicat
 
 PRIOR = vb.Bernoulli(0.5)
 SCRIPT = """
-import sys, jax, vebjax as vb
-{setup}
-options = dict(replications={count}, measures=["coef"], chunk=50, checkpoint={folder})
-result = vb.simulate.study(vb.Bernoulli(0.5), [(400, 20)], **options)
-result.replications.to_pickle(sys.argv[1])
+import sys, vebjax as vb
+options = dict(replications=5000, measures=["coef"], chunk=50, checkpoint=sys.argv[1])
+vb.simulate.study(vb.Bernoulli(0.5), [(400, 20)], **options)
 """
-
-
-def launch(path, setup="", count=150, folder=None, **environment):
-    script = SCRIPT.format(setup=setup, count=count, folder=repr(folder and str(folder)))
-    return subprocess.Popen([sys.executable, "-c", script, path], env=os.environ | environment)
-
-
-def serial(count=150):
-    return study(PRIOR, [(400, 20)], replications=count, measures=["coef"]).replications
 
 
 @pytest.mark.parametrize(("design", "rho"), [(Gaussian(), 0), (Rademacher(), 0), (Autoregressive(0.7), 0.7)])
@@ -70,7 +57,7 @@ def test_failed_replications_are_kept_and_flagged():
 
 def test_a_killed_study_resumes_with_the_same_results(tmp_path):
     folder = tmp_path / "chunks"
-    process = launch(tmp_path / "out", count=5000, folder=folder)
+    process = subprocess.Popen([sys.executable, "-c", SCRIPT, folder])
     while len(list(folder.glob("*.npz"))) < 3 and process.poll() is None:
         time.sleep(0.02)
     process.send_signal(signal.SIGKILL)
@@ -81,34 +68,5 @@ def test_a_killed_study_resumes_with_the_same_results(tmp_path):
     assert (
         all(path.stat().st_mtime_ns == stamp for path, stamp in done.items()) and len(list(folder.glob("*.npz"))) == 100
     )
-    pd.testing.assert_frame_equal(resumed.replications, serial(5000), rtol=1e-9)
-
-
-@pytest.mark.slow
-def test_several_devices_equal_the_serial_run(tmp_path):
-    assert (
-        launch(tmp_path / "out", "assert jax.device_count() == 3", JAX_NUM_CPU_DEVICES="3", JAX_PLATFORMS="cpu").wait()
-        == 0
-    )
-    pd.testing.assert_frame_equal(pd.read_pickle(tmp_path / "out"), serial(), rtol=1e-9)
-
-
-def test_two_processes_equal_the_serial_run(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    setup = (
-        "jax.distributed.initialize({0!r}, 2, {1}, coordinator_bind_address={0!r}, "
-        "cluster_detection_method='deactivate')"
-    )
-    processes = [
-        launch(tmp_path / str(rank), setup.format(address, rank), folder=tmp_path / "chunks", JAX_PLATFORMS="cpu")
-        for rank in range(2)
-    ]
-    try:
-        assert [process.wait(120) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    for rank in range(2):
-        pd.testing.assert_frame_equal(pd.read_pickle(tmp_path / str(rank)), serial(), rtol=1e-9)
+    unbroken = study(PRIOR, [(400, 20)], replications=5000, measures=["coef"])
+    pd.testing.assert_frame_equal(resumed.replications, unbroken.replications, rtol=1e-9)

@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import normal_means, regression
+from helpers import blocks_problem, normal_means, regression
 from numpy.testing import assert_allclose
 from scipy import linalg, stats
 
@@ -11,14 +11,6 @@ import vebjax as vb
 def marginal(X, y):
     fits = [stats.linregress(column, y) for column in X.T]
     return np.array([fit.slope for fit in fits]), np.array([fit.stderr for fit in fits])
-
-
-def blocks_problem(count, size, n, seed=0):
-    random = np.random.default_rng(seed)
-    ld = 0.8 ** abs(np.subtract.outer(range(size), range(size)))
-    effects = 6 * random.standard_normal((count, size)) * (random.random((count, size)) < 0.05)
-    z = effects @ ld + random.standard_normal((count, size)) @ np.linalg.cholesky(ld).T
-    return z.ravel(), [ld.astype(np.float32)] * count, effects.ravel() / np.sqrt(n)
 
 
 @pytest.mark.parametrize("standardize", [False, True])

@@ -189,9 +189,9 @@ class Response(NamedTuple):
         """‖y − Xβ‖², kept above the rounding error of the difference."""
         return jnp.maximum(self.yty - 2 * beta @ self.xty + energy, 8 * jnp.finfo(self.xty.dtype).eps * self.yty)
 
-    def null_log_likelihood(self, sigma2: Array) -> Array:
+    def null_log_likelihood(self, sigma2: Array, log: Callable = jnp.log) -> Array:
         """log p(y | β = 0)."""
-        return -(self.n * jnp.log(2 * jnp.pi * sigma2) + self.yty / sigma2) / 2
+        return -(self.n * log(2 * jnp.pi * sigma2) + self.yty / sigma2) / 2
 
 
 class Neighbours(NamedTuple):

@@ -1,6 +1,7 @@
 """A batch of regression problems on one design, and the covariates that were projected out of them."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,21 @@ class Regression:
     def responses(self) -> Response:
         return Response(self.xty, self.yty, np.full(len(self), float(self.n)))
 
+    @cached_property
+    def totals(self) -> tuple[np.ndarray, np.ndarray]:
+        """Over the columns, the sums of Xᵀy and of what each would explain alone."""
+        return self.xty.sum(axis=1), np.einsum("rj,rj,j->r", self.xty, self.xty, self.design.inverse_norms**2)
+
+    def fields(self, sigma2: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Equation (3). Responses with one σ² share a single row of d."""
+        distinct = sigma2[:1] if (sigma2 == sigma2[0]).all() else sigma2
+        return self.xty / distinct[:, None], np.broadcast_to(self.design.diagonal / distinct[:, None], self.xty.shape)
+
+    @property
+    def null_variance(self) -> np.ndarray:
+        """σ² as given, or its best value if β = 0."""
+        return self.yty / self.n if self.sigma2 is None else self.sigma2
+
     @property
     def has_residuals(self) -> bool:
         """Whether least squares leaves enough degrees of freedom for equation (12)."""
@@ -48,10 +64,7 @@ class Regression:
         return np.maximum(self.yty - np.sum(coef * self.xty, axis=1), 1e-15 * self.yty) / (self.n - rank)
 
     def null_log_likelihood(self, sigma2: np.ndarray | None = None) -> np.ndarray:
-        """log p(y | β = 0), by default at the best σ² that the problem allows."""
-        if sigma2 is None:
-            sigma2 = self.yty / self.n if self.sigma2 is None else self.sigma2
-        return -(self.n * np.log(2 * np.pi * sigma2) + self.yty / sigma2) / 2
+        return self.responses.null_log_likelihood(self.null_variance if sigma2 is None else sigma2, np.log)
 
 
 class Covariates(NamedTuple):

@@ -32,10 +32,10 @@ class Lengths(NamedTuple):
 
 class Outcome(NamedTuple):
     draws: Draw  # evenly spaced, the chains end to end
-    r_hat: float
-    effective_size: float
-    converged: bool
-    steps: int
+    r_hat: Array
+    effective_size: Array
+    converged: Array
+    steps: Array
 
 
 def _advance(
@@ -59,15 +59,15 @@ class Chains:
 
     def __post_init__(self) -> None:
         problem, count = self.problem, self.options.chains
-        sigma2 = problem.yty / problem.n if problem.sigma2 is None else problem.sigma2
-        each = self.starts.parameters, self.units, problem.responses, Chain(0 * problem.xty, None, sigma2, self.starts.z)
+        first = Chain(0 * problem.xty, None, problem.null_variance, self.starts.z)
+        each = self.starts.parameters, self.units, problem.responses, first
         *self.constants, self.state = jax.tree.map(lambda x: np.repeat(x[:, None], count, axis=1), each)
         self.seeds = np.stack([seeds(self.options.seed, problem.streams, 2 + c) for c in range(count)], axis=1)
         self.active, self.iterations, self.thinning, self.filled = np.arange(len(problem)), 0, 2, 0
         self.record: Any = None
 
     def _run(self, draws: int, thinning: int) -> None:
-        span, count = Span(*np.int32([self.iterations, draws, thinning])), self.options.chains
+        span, count = Span(*map(np.int32, (self.iterations, draws, thinning))), self.options.chains
         noise = self.state.sigma2.min(axis=1) * self.problem.n / self.problem.yty
         for is_exact in (False, True):
             if not len(which := self.active[(noise[self.active] < _NEARLY_NOISELESS) == is_exact]):
@@ -111,7 +111,7 @@ class Chains:
             scalars = rows(window._replace(beta=None, t=None, parameters=None), self.active)
             r_hat, size, has_mixed = mixing(scalars.z[..., watched], scalars)
             bar.set_postfix_str(f"R-hat {r_hat.max():.3f}, effective size {size.min():.0f}", refresh=False)
-            for k, r in enumerate(self.active):
+            for k, r in enumerate(self.active.tolist()):
                 draws = rows(window, r)
                 converged = bool(has_mixed[k] and chains_agree(draws, self.problem.design))
                 if converged or self.iterations >= most:

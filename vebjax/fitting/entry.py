@@ -176,8 +176,8 @@ def checked_gram(name: str, values: Any) -> np.ndarray:
     return (gram + gram.T) / 2
 
 
-def _require_consistent(gram: np.ndarray, xty: np.ndarray, yty: np.ndarray) -> None:
-    """Statistics that no data could give let the likelihood grow without bound."""
+def _require_consistent(gram: np.ndarray, xty: np.ndarray, yty: np.ndarray | None) -> None:
+    """Statistics that no data could give let the likelihood grow without bound. `yty` matters if σ² is unknown."""
     from scipy.linalg import LinAlgError, cholesky, solve_triangular
 
     scale = GramDesign(gram).inverse_norms
@@ -185,6 +185,8 @@ def _require_consistent(gram: np.ndarray, xty: np.ndarray, yty: np.ndarray) -> N
         factor = cholesky(gram * scale * scale[:, None] + 1e-4 * np.eye(len(gram)), lower=True, check_finite=False)
     except LinAlgError:
         raise ValueError("XtX is not positive semi-definite; for LD from an outside panel use vb.fit_summary") from None
+    if yty is None:
+        return
     explained = np.sum(solve_triangular(factor, (xty * scale).T, lower=True, check_finite=False) ** 2, axis=0)
     if (over := (explained > 1.001 * yty) & (yty > 0)).any():
         r = np.argmax(over)
@@ -223,11 +225,11 @@ def fit_gram(
     check.same_length("Xty", xty.shape[1], "XtX", len(gram))
     squares = (check.numeric if batched else check.positive)("yty", yty, (0, 1)).reshape(-1)
     check.same_length("yty", len(squares), "Xty", len(xty), "responses")
-    _require_consistent(gram, xty, squares if sigma2 is None else np.full(len(xty), np.inf))
+    _require_consistent(gram, xty, squares if sigma2 is None else None)
     constant = np.diagonal(gram) == 0
     scale = np.where(constant | (not standardize), 1, np.sqrt(np.diagonal(gram) / n))
     problem, places = regression(
-        GramDesign(gram / scale / scale[:, None]), xty / scale * ~constant, squares.copy(), n, sigma2, usable
+        GramDesign(gram / scale / scale[:, None]), xty * (~constant / scale), squares.copy(), n, sigma2, usable
     )
     names = check.labels(XtX, "columns") or check.labels(Xty, "index"), check.labels(Xty, "columns")
     with precision(dtype):

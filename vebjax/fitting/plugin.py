@@ -40,23 +40,20 @@ def noise_variance(problem: Regression, search: Search, options: Options) -> np.
     return np.asarray(fit_mean_field(problem, search, options).sigma2)
 
 
-def marginal_fields(problem: Regression, sigma2: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return problem.xty / sigma2[:, None], problem.design.diagonal / sigma2[:, None]
-
-
 def _assemble(
     name: str,
     problem: Regression,
     search: Search,
     options: Options,
     sigma2: np.ndarray,
+    fields: tuple[np.ndarray, np.ndarray],
     found: Solution,
     own: np.ndarray | None = None,
 ) -> Posterior:
     """`own` is the covariance of an estimator that does not maximise a likelihood."""
     parameters: dict = found.prior  # type: ignore[assignment]
     product = Later(lambda: mean_field_at(problem, search, parameters, sigma2))
-    estimates = Estimates(search, parameters, *marginal_fields(problem, sigma2))
+    estimates = Estimates(search, parameters, *fields)
 
     def moving() -> Uncertainty:
         design = problem.design.operator(passes=10 * len(problem))
@@ -90,7 +87,8 @@ def _assemble(
 
 def fit_veb(problem: Regression, search: Search, options: Options) -> Posterior:
     sigma2 = noise_variance(problem, search, options)
-    return _assemble("veb", problem, search, options, sigma2, solve_all(search, *marginal_fields(problem, sigma2)))
+    fields = problem.fields(sigma2)
+    return _assemble("veb", problem, search, options, sigma2, fields, solve_all(search, *fields))
 
 
 def _debias(search: Search, coupling: Coupling, t: Array, d: Array, sigma2: Array) -> Solution:
@@ -99,8 +97,9 @@ def _debias(search: Search, coupling: Coupling, t: Array, d: Array, sigma2: Arra
 
 def fit_debiased(problem: Regression, search: Search, options: Options) -> Posterior:
     sigma2 = noise_variance(problem, search, options)
-    found = run_batch(_debias, (search, problem.design.coupling), (*marginal_fields(problem, sigma2), sigma2))
-    return _assemble("debiased", problem, search, options, sigma2, found)
+    fields = problem.fields(sigma2)
+    found = run_batch(_debias, (search, problem.design.coupling), (*fields, sigma2))
+    return _assemble("debiased", problem, search, options, sigma2, fields, found)
 
 
 @functools.cache
@@ -119,9 +118,8 @@ def fit_moments(problem: Regression, search: Search, options: Options) -> Poster
         raise ValueError("method='moments' starts from least squares, so the columns of X must be linearly independent")
     sigma2 = noise_variance(problem, search, options)
     d = np.divide(1, solved.inverse_diagonal, out=np.zeros(len(used)), where=used) / sigma2[:, None]
-    return _assemble(
-        "moments", problem, search, options, sigma2, *run_batch(_matching(orders), (search,), (solved.coef * d, d))
-    )
+    found, covariance = run_batch(_matching(orders), (search,), (solved.coef * d, d))
+    return _assemble("moments", problem, search, options, sigma2, problem.fields(sigma2), found, covariance)
 
 
 def _diffuse(search: Search, design: Operator, top: Array, response: Response, sigma2: Array, seed: Array) -> Solution:
@@ -134,4 +132,5 @@ def fit_langevin(problem: Regression, search: Search, options: Options) -> Poste
     sigma2 = noise_variance(problem, search, options)
     shared = search, problem.design.operator(), problem.design.spectrum.values.max()
     each = problem.responses, sigma2, seeds(options.seed, problem.streams, 1)
-    return _assemble("langevin", problem, search, options, sigma2, run_batch(_diffuse, shared, each, _LANGEVIN_LANES))
+    found = run_batch(_diffuse, shared, each, _LANGEVIN_LANES)
+    return _assemble("langevin", problem, search, options, sigma2, problem.fields(sigma2), found)

@@ -1,5 +1,6 @@
 """Tests of whether `veb` and `tap` are right for a problem."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,6 @@ import numpy as np
 from vebjax.data.designs import Design
 from vebjax.data.regression import Regression
 from vebjax.fitting.exact import solve_all
-from vebjax.fitting.plugin import marginal_fields
 from vebjax.fitting.uncertainty import Estimates
 from vebjax.methods.likelihood import Fields, objective
 from vebjax.methods.veb import Interference
@@ -23,24 +23,26 @@ TAP_COLUMNS, TAP_ROWS = 150, 100
 TAP_CORRELATION, TAP_EXCESS, TAP_NORMS = 0.6, 0.25, 2.0
 
 
-def interference(problem: Regression, sigma2: np.ndarray) -> Interference:
-    """From rough moments of β that need no fit. Correlated columns inflate them, which errs towards caution."""
-    diagonal, noise = problem.design.diagonal, sigma2[:, None]
-    mean = problem.xty.sum(axis=1, keepdims=True) / diagonal.sum()
-    square = np.einsum("rj,rj,j->r", problem.xty, problem.xty, problem.design.inverse_norms**2)[:, None]
-    square = (square - noise * np.count_nonzero(diagonal)) / diagonal.sum()
-    return Interference.of(problem.design.coupling, noise, mean, np.maximum(square - mean**2, 0))
+def _rough_moments(problem: Regression, sigma2: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """β's mean and variance without a fit. Correlated columns inflate them, which errs towards caution."""
+    diagonal, (total, square) = problem.design.diagonal, problem.totals
+    mean, square = total / diagonal.sum(), (square - sigma2 * np.count_nonzero(diagonal)) / diagonal.sum()
+    return mean, np.maximum(square - mean**2, 0)
 
 
-def _relative_interference(problem: Regression, sigma2: np.ndarray) -> np.ndarray:
-    return interference(problem, sigma2).second_moment * sigma2[:, None] * problem.design.inverse_norms**2
+def _relative_interference(problem: Regression, sigma2: np.ndarray, over_columns: Callable) -> Interference:
+    """In units of each field's own noise."""
+    coupling, weights = problem.design.coupling, problem.design.inverse_norms**2
+    total, square = np.sqrt(over_columns(coupling.total**2 * weights)), over_columns(coupling.square * weights)
+    pooled = coupling._replace(total=total, square=square)
+    return Interference.of(pooled, np.sqrt(sigma2), *_rough_moments(problem, sigma2))
 
 
 def fields_are_clean(problem: Regression, sigma2: np.ndarray) -> np.ndarray:
     """Whether the term that `veb` ignores is small beside each field's own noise."""
-    relative = _relative_interference(problem, sigma2)
-    is_small = (relative.mean(axis=1) <= MEAN_INTERFERENCE) & (relative.max(axis=1) <= WORST_INTERFERENCE)
-    return is_small & (problem.design.coupling.correlation_square.max() <= OVERLAP)
+    mean, worst = (_relative_interference(problem, sigma2, over).second_moment for over in (np.mean, np.max))
+    overlap = problem.design.coupling.correlation_square.max()
+    return (mean <= MEAN_INTERFERENCE) & (worst <= WORST_INTERFERENCE) & (overlap <= OVERLAP)
 
 
 class Bias(NamedTuple):
@@ -54,16 +56,16 @@ class Bias(NamedTuple):
 def predicted_bias(problem: Regression, fit: Posterior) -> Bias:
     """How far θ̂ moves when the ignored term is treated as noise."""
     sigma2 = np.asarray(fit.sigma2)
-    term, (t, d) = interference(problem, sigma2), marginal_fields(problem, sigma2)
-    relative = _relative_interference(problem, sigma2).mean(axis=1)
-    bias = Bias({name: np.zeros_like(fit.parameters[name]) for name in fit.search.free}, np.zeros(len(fit)), relative)
+    relative = _relative_interference(problem, sigma2, np.mean)
+    none = {name: np.zeros_like(fit.parameters[name]) for name in fit.search.free}
+    bias = Bias(none, np.zeros(len(fit)), relative.second_moment)
     # No prior can be moved further than this, so most problems in the paper's regime need no second fit.
-    bound = np.sqrt(problem.design.p) * relative + np.linalg.norm(
-        term.shift * np.sqrt(sigma2)[:, None] * problem.design.inverse_norms, axis=1
-    )
+    bound = np.sqrt(problem.design.p) * (relative.second_moment + np.abs(relative.shift))
     doubtful = np.flatnonzero((bound > BIAS) & bool(fit.search.free))
     if len(doubtful):
-        fields = rows(term.removed_from(t, d), doubtful)
+        each = rows((sigma2, *_rough_moments(problem, sigma2)), (doubtful, None))
+        term = Interference.of(problem.design.coupling, *each)
+        fields = term.removed_from(*problem[doubtful].fields(sigma2[doubtful]))
         corrected, first = solve_all(fit.search, *fields), rows(fit.parameters, doubtful)
         loss = corrected.objective - Estimates(fit.search, first, *fields).evaluate(_objective)
         bias.distance[doubtful] = np.sqrt(2 * np.maximum(loss, 0))

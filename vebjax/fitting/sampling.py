@@ -13,7 +13,6 @@ from vebjax.data.validation import require_memory
 from vebjax.fitting.chains import Chains, Lengths, Outcome
 from vebjax.fitting.evidence import has_any_signal
 from vebjax.fitting.options import Options
-from vebjax.fitting.plugin import marginal_fields
 from vebjax.fitting.uncertainty import Estimates, widened
 from vebjax.methods.collapsed import is_normal_mixture
 from vebjax.methods.gibbs import Draw, Layouts, Start, first_point
@@ -54,7 +53,9 @@ def _sample(problem: Regression, hyper: Hyperprior, options: Options) -> Outcome
     kept = int(np.clip(_STORED // (count * design.p), 100, lengths.least * options.chains))
     working = 8 * lengths.least * options.chains * design.p
     require_memory(4 * count * kept * design.p + working, f"the draws of {count} responses on {design.p} columns")
-    collapses = problem.n <= _FEW_ROWS and design.p > problem.n and hyper.walks and is_normal_mixture(hyper.search.prior)
+    collapses = (
+        problem.n <= _FEW_ROWS and design.p > problem.n and hyper.walks and is_normal_mixture(hyper.search.prior)
+    )
     factor = design.factor(problem.n) if collapses else None
 
     rounded = jax.device_put(Layouts(design.rounded_operator(), design.neighbours, factor), host())
@@ -64,8 +65,7 @@ def _sample(problem: Regression, hyper: Hyperprior, options: Options) -> Outcome
         return rounded._replace(operator=jax.device_put(design.operator(), host())) if is_exact else rounded
 
     units = np.sqrt(problem.yty / design.diagonal[design.diagonal > 0].mean())
-    sigma2 = problem.yty / problem.n if problem.sigma2 is None else problem.sigma2
-    starts = run_batch(_first_point, (hyper,), (units, *marginal_fields(problem, sigma2)))
+    starts = run_batch(_first_point, (hyper,), (units, *problem.fields(problem.null_variance)))
     size, outcomes = max(chunk_size(_WORKING) // working, 1), []
     with progress_bar(options.progress, desc="gibbs", unit=" sweeps") as bar:
         for group in (slice(first, first + size) for first in range(0, count, size)):

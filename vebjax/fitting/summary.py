@@ -159,26 +159,26 @@ def fit_summary(
     )
     noise = None if fits_noise else check.positive("sigma2", 1.0 if sigma2 is None else sigma2, (0,))[None]
     shards = [range(k, len(ld), count) for k in range(count)]
-    longest = max(np.diff(edges)[shard].sum() for shard in shards)
+    places = [np.concatenate([np.arange(edges[b], edges[b + 1]) for b in shard]) for shard in shards]
+    longest = max(map(len, places))
 
-    def load(k: int) -> tuple[Regression, np.ndarray]:
-        places = np.concatenate([np.arange(edges[b], edges[b + 1]) for b in shards[k]])
+    def load(k: int) -> Regression:
         blocks = (repairs[b].apply(_block(ld, b), lengths[edges[b] : edges[b + 1]]) for b in shards[k])
         design = GramDesign(next(blocks).astype(float)) if len(ld) == 1 else BlockDesign(blocks, longest, width)
-        products, factors = np.pad([xty[places], inflation[places]], ((0, 0), (0, longest - len(places))))
+        products, factors = np.pad([xty[places[k]], inflation[places[k]]], ((0, 0), (0, longest - len(places[k]))))
         factors = None if fits_noise else factors
-        return Regression(design, products[None], np.array([total]), total, noise, np.array([k]), factors), places
+        return Regression(design, products[None], np.array([total]), total, noise, np.array([k]), factors)
 
     with precision(dtype):
         search = checked_search(prior, fixed, bounds, optimizer, p)
         if count == 1:
-            parts = fit_regression(load(0)[0], np.arange(1), method, search, options)
+            parts = fit_regression(load(0), np.arange(1), method, search, options)
         elif search.prior.coefficients:
             raise ValueError(
                 f"a prior with features needs all its LD in memory: at most {SHARD_ENTRIES // width} variants"
             )
         else:
-            parts = [(np.arange(1), fit_shards(load, count, p, method, search, options))]
+            parts = [(np.arange(1), fit_shards(load, places, method, search, options))]
     return finish(
         parts,
         Layout(1, False, total + 1, scale, ~kept, names),

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,11 +17,11 @@ from vebjax.numerics.kernels import jit_with_kernels
 
 _CPU_CHUNK_ROWS, _CPU_CHUNK_BYTES = 256, 2**24
 _SMALL = 256  # entries, up to which passing an array with each call costs less than placing it once
-_SWEEP_LANES = 4096
+_DEVICE_CHUNK_ROWS, _SWEEP_LANES, _STREAMS = 2**15, 4096, 4
 _WORKSPACE = 64  # an accelerator's working memory per byte of a problem's input and output, generously
 
 
-def in_parallel(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+def in_parallel(function: Callable[[Any], Any], items: Iterable[Any], threads: int = CORES) -> list[Any]:
     """`map` on all cores. JAX's settings are per thread, so the caller's are carried over."""
     items = list(items)
     x64, matmul, device = jax.enable_x64.value, jax.default_matmul_precision.value, jax.default_device.value
@@ -30,9 +30,9 @@ def in_parallel(function: Callable[[Any], Any], items: Iterable[Any]) -> list[An
         with jax.enable_x64(x64), jax.default_matmul_precision(matmul), jax.default_device(device):
             return function(item)
 
-    if len(items) == 1:
-        return [function(items[0])]
-    with ThreadPoolExecutor(CORES) as pool:
+    if min(len(items), threads) == 1:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(run, items))
 
 
@@ -60,11 +60,20 @@ def _devices() -> list[jax.Device]:
     return [chosen] if isinstance(chosen, jax.Device) else jax.devices(chosen)
 
 
+def _local_device() -> jax.Device:
+    return next(device for device in _devices() if device.process_index == jax.process_index())
+
+
 def _place(tree: Any, mesh: Mesh | None, *axes: str) -> Any:
     if mesh is None:
-        return jax.tree.map(lambda x: jax.device_put(x, _devices()[0]) if np.size(x) > _SMALL else x, tree)
+        device = _local_device()
+        return jax.tree.map(lambda x: x if _goes_as_it_is(x) else jax.device_put(x, device), tree)
     sharding = NamedSharding(mesh, PartitionSpec(*axes))
     return jax.tree.map(lambda x: jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__), tree)
+
+
+def _goes_as_it_is(x: Any) -> bool:
+    return np.size(x) <= _SMALL and not isinstance(x, jax.Array)
 
 
 def _rows_per_worker(count: int, workers: int, row_bytes: int) -> int:
@@ -72,12 +81,18 @@ def _rows_per_worker(count: int, workers: int, row_bytes: int) -> int:
     if on_cpu():
         most = min(_CPU_CHUNK_ROWS, _CPU_CHUNK_BYTES // row_bytes)
     else:
-        most = jax.local_devices()[0].memory_stats()["bytes_limit"] // (_WORKSPACE * row_bytes)
+        most = min(_DEVICE_CHUNK_ROWS, _local_device().memory_stats()["bytes_limit"] // (_WORKSPACE * row_bytes))
     return 1 << max(min((-(-count // workers) - 1).bit_length(), most.bit_length() - 1), 0)
 
 
 def run_batch(
-    function: Callable, shared: tuple, problems: tuple, lanes: int = 1, row_bytes: int = 1, sweeps: bool = False, singly: bool = False
+    function: Callable,
+    shared: tuple,
+    problems: tuple,
+    lanes: int = 1,
+    row_bytes: int = 1,
+    sweeps: bool = False,
+    singly: bool = False,
 ) -> Any:
     """Stack `function(*shared, *problem)` over the leading axis of `problems`, as NumPy arrays.
 
@@ -87,33 +102,49 @@ def run_batch(
     """
     if is_traced((shared, problems)):
         return _over_rows(function, lanes, shared, problems)
-    problems = jax.tree.map(np.asarray, problems)
-    with for_sweeps(len(jax.tree.leaves(problems)[0])) if sweeps else contextlib.nullcontext():
-        return _run_in_chunks(function, shared, problems, lanes, row_bytes, sweeps, singly)
-
-
-def _run_in_chunks(function: Callable, shared: tuple, problems: tuple, lanes: int, row_bytes: int, sweeps: bool, singly: bool) -> Any:
+    problems = jax.tree.map(lambda x: x if isinstance(x, jax.Array) and not on_cpu() else np.asarray(x), problems)
     count = len(jax.tree.leaves(problems)[0])
     row_bytes += sum(leaf.nbytes for leaf in jax.tree.leaves(problems)) // count
-    mesh = Mesh(_devices(), ("problems",)) if len(_devices()) > 1 and count > 1 else None
-    threaded = on_cpu() and mesh is None
-    size = _rows_per_worker(count, mesh.size if mesh else CORES if threaded else 1, row_bytes)
-    size = (1 if on_cpu() else _SWEEP_LANES) if singly else size
-    compiled = _compiled(function, min(lanes, size) if on_cpu() else size, mesh, sweeps, platform())
-    size *= mesh.size if mesh else 1
-    shared = _place(shared, mesh)
+    with for_sweeps(count) if sweeps else contextlib.nullcontext():
+        mesh = Mesh(_devices(), ("problems",)) if len(_devices()) > 1 and count > 1 else None
+        size = _rows_per_worker(count, mesh.size if mesh else CORES if on_cpu() else 1, row_bytes)
+        size = (1 if on_cpu() else _SWEEP_LANES) if singly else size
+        compiled = _compiled(function, min(lanes, size) if on_cpu() else size, mesh, sweeps, platform())
+        return _in_chunks(functools.partial(compiled, _place(shared, mesh)), problems, size, mesh)
 
-    def chunk_at(start: int) -> tuple:
-        if start + size <= count:
-            return rows(problems, slice(start, start + size))
-        return rows(problems, np.minimum(np.arange(start, start + size), count - 1))
+
+def _in_chunks(compiled: Callable, problems: tuple, size: int, mesh: Mesh | None) -> Any:
+    count, size = len(jax.tree.leaves(problems)[0]), size * (mesh.size if mesh else 1)
 
     def run(start: int) -> Any:
-        return jax.device_get(compiled(shared, _place(chunk_at(start), mesh, "problems") if mesh else chunk_at(start)))
+        end = start + size
+        chunk = rows(problems, slice(start, end) if end <= count else np.minimum(np.arange(start, end), count - 1))
+        return jax.device_get(compiled(chunk if on_cpu() and not mesh else _place(chunk, mesh, "problems")))
 
-    starts = range(0, count, size)
-    results = in_parallel(run, starts) if threaded else [run(start) for start in starts]
+    # Processes must make their calls in one order. On a single accelerator, threads overlap copying with computing.
+    results = in_parallel(run, range(0, count, size), 1 if mesh else CORES if on_cpu() else _STREAMS)
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
+
+
+def one_per_device(function: Callable[[int], Any], numbers: range) -> Iterator[Any]:
+    """`map` for jobs that each fill a device. Results are arrays of equal shapes, and reach every process."""
+    devices = sorted(_devices(), key=lambda device: device.process_index)
+    own = [k for k, device in enumerate(devices) if device.process_index == jax.process_index()]
+
+    def run(job: tuple[int, int]) -> Any:
+        with jax.default_device(devices[job[0]]):
+            return function(job[1])
+
+    for first in range(0, len(numbers), len(devices)):
+        turn = numbers[first : first + len(devices)]
+        if len(own) == len(devices):
+            yield from in_parallel(run, enumerate(turn))
+        else:
+            from jax.experimental.multihost_utils import process_allgather
+
+            results = in_parallel(run, [(k, turn[k % len(turn)]) for k in own])
+            gathered = process_allgather(jax.tree.map(lambda *each: np.stack(each), *results), tiled=True)
+            yield from (rows(gathered, k) for k in range(len(turn)))
 
 
 def batch(function: Callable, *, lanes: int = 1) -> Callable:

@@ -29,7 +29,7 @@ def chunk_size(for_cpu: int) -> int:
 
 def host() -> jax.Device:
     """The CPU, unless JAX was told to leave it out."""
-    return jax.local_devices(backend="cpu" if "cpu" in (jax.config.jax_platforms or "cpu") else None)[0]
+    return jax.local_devices(backend="cpu" if "cpu" in (jax.config.values["jax_platforms"] or "cpu") else None)[0]
 
 
 @functools.lru_cache(maxsize=1)

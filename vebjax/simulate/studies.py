@@ -19,6 +19,7 @@ from vebjax.fitting.entry import PriorLike, checked_search, fit_regression
 from vebjax.fitting.options import Options
 from vebjax.fitting.report import entry_labels
 from vebjax.fitting.result import Fit, Layout
+from vebjax.numerics.devices import chunk_size
 from vebjax.numerics.precision import precision
 from vebjax.priors.base import Fixed, Prior
 from vebjax.priors.search import Bounds, Search
@@ -202,31 +203,11 @@ def study(
         for (n, p), (name, case), method in cells:
             search = checked_search(case.fit or case.truth, case.fixed, case.bounds, None, p)
             size = chunk or (
-                256 if redraw or method in ("gibbs", "auto") else max(_CHUNK_NUMBERS // p // 512 * 512, 64)
+                256 if redraw or method in ("gibbs", "auto") else max(chunk_size(_CHUNK_NUMBERS) // p // 512 * 512, 64)
             )
-            described = (
-                case.truth.name,
-                search.prior.name,
-                search.fixed,
-                search.is_global,
-                case.sandwich,
-                np.dtype(dtype).name,
-            )
-            settings = (
-                case.truth,
-                search,
-                getattr(design, "X", design),
-                n,
-                p,
-                method,
-                redraw,
-                sigma2,
-                known_sigma2,
-                sorted(measures),
-                level,
-                seed,
-            )
-            key, chunks = fingerprint(described, settings), []
+            names = case.truth.name, search.prior.name, search.fixed, search.is_global, case.sandwich
+            model = case.truth, search, getattr(design, "X", design), n, p, method, redraw, sigma2, known_sigma2
+            key, chunks = fingerprint(names, np.dtype(dtype).name, model, sorted(measures), level, seed), []
             with stopwatch() as times:
                 for first in range(0, replications, size):
                     numbers = np.arange(first, min(first + size, replications))

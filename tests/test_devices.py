@@ -1,0 +1,54 @@
+"""Run as a script, this file is one process of the runs that it tests."""
+
+import os
+import socket
+import subprocess
+import sys
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from helpers import blocks_problem
+from numpy.testing import assert_allclose
+
+import vebjax as vb
+
+
+def results(checkpoint=None):
+    options = {"replications": 150, "measures": ["coef"], "chunk": 50, "checkpoint": checkpoint}
+    table = vb.simulate.study(vb.Bernoulli(0.5), [(400, 20)], **options).replications
+    z, blocks, _ = blocks_problem(5, 20, 10**5)
+    with mock.patch("vebjax.fitting.summary.SHARD_ENTRIES", 400):
+        fit = vb.fit_summary(z, None, 10**5, blocks, vb.Normal(0.0, 0.01), fixed=["mean"], method="mean_field")
+    assert "5 shards" in fit.parts[0][1].reason
+    return np.concatenate([table["prob"], table["coef_mse"], fit.coef])
+
+
+@pytest.mark.parametrize(("processes", "devices"), [pytest.param(1, 3, marks=pytest.mark.slow), (2, 2)])
+def test_studies_and_ld_shards_equal_the_serial_run(processes, devices, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    running = [
+        subprocess.Popen([sys.executable, __file__, tmp_path, address, str(processes), str(rank)], env=environment)
+        for rank in range(processes)
+    ]
+    try:
+        assert [process.wait(240) for process in running] == [0] * processes
+    finally:
+        for process in running:
+            process.kill()
+    serial = results()
+    for rank in range(processes):
+        assert_allclose(np.load(tmp_path / f"{rank}.npy"), serial, rtol=1e-6, atol=1e-10)
+
+
+if __name__ == "__main__":
+    folder, address, processes, rank = *sys.argv[1:3], *map(int, sys.argv[3:])
+    if processes > 1:
+        local = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+        jax.distributed.initialize(address, processes, rank, **local)
+    assert jax.device_count() > 2
+    np.save(f"{folder}/{rank}.npy", results(f"{folder}/chunks"))

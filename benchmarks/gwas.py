@@ -1,5 +1,6 @@
 """Summary statistics: height on chromosome 22, simulated mouse traits beside LDpred2 and viprs, and genome scale."""
 
+import functools
 import json
 import os
 import subprocess
@@ -94,7 +95,6 @@ def mice(options):
                 "allele_2": ["G"] * p,
             },
         )
-        runs = []
         for k in range(len(SHARES)):
             columns = {
                 "CHR": chromosome,
@@ -108,15 +108,16 @@ def mice(options):
             pd.DataFrame(columns | {"BETA": beta[:, k], "SE": se[:, k], "P": 0.5}).to_csv(
                 folder / f"{k}.fastGWA", sep="\t", index=False
             )
-            runs.append(
-                timed(lambda k=k: vb.genetics.fit_gwas(folder / f"{k}.fastGWA", folder / "panel", cache=folder / "ld"))
+        # LDpred2 tests nothing, and stops after 700 sweeps. So vebjax is also shown stopping before the prior has mixed.
+        for label, sweeps in (("vebjax", None), ("vebjax, max_sweeps=200", 200)):
+            fit = functools.partial(
+                vb.genetics.fit_gwas, panel=folder / "panel", cache=folder / "ld", max_sweeps=sweeps
             )
-        print("converged", [run.fit.converged for _, run in runs], "sweeps", [run.fit.steps for _, run in runs])
-        score(
-            "vebjax",
-            [s for s, _ in runs],
-            [run.variants.set_index("id")["coef"].reindex(ids, fill_value=0) for _, run in runs],
-        )
+            seconds, runs = zip(
+                *(timed(functools.partial(fit, folder / f"{k}.fastGWA")) for k in range(len(SHARES))), strict=True
+            )
+            print([(run.fit.converged, run.fit.steps, round(1 - run.fit.prior.null_weight, 3)) for run in runs])
+            score(label, seconds, [run.variants.set_index("id")["coef"].reindex(ids, fill_value=0) for run in runs])
         table = call_r(
             options, "ldpred2", panel=panel, position=position + 1e9 * chromosome, beta=beta, se=se, n=n
         ).reshape(len(SHARES), -1)

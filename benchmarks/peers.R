@@ -41,12 +41,13 @@ bayes_c <- function(X, Y) {
   }))
 }
 
-# LD comes as the panel's genotypes, and a window of 6 Mb, about the 3 cM that its tutorial advises. Only the sampler is timed.
+# LD comes as the panel's genotypes, whole chromosomes at a time: in these mice its usual window of 3 cM diverges.
+# Only the sampler is timed.
 ldpred2 <- function(panel, position, beta, se, n) {
   suppressMessages(library(bigsnpr))
   options(bigstatsr.check.parallel.blas = FALSE)
   genotypes <- add_code256(big_copy(panel, type = "raw"), code = CODE_012)
-  ld <- snp_cor(genotypes, infos.pos = drop(position), size = 6000, ncores = 2)
+  ld <- snp_cor(genotypes, infos.pos = drop(position), size = 5e5, ncores = 2)
   scores <- Matrix::colSums(ld^2)
   ld <- as_SFBM(ld, compact = TRUE)
   sapply(seq_len(ncol(beta)), function(k) timed({

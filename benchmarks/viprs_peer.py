@@ -1,4 +1,4 @@
-"""viprs on a folder's panel and GWAS files, with windowed LD. Run by gwas.py, in an environment that has viprs."""
+"""viprs on a folder's panel and GWAS files, with the LD of whole chromosomes. Run by gwas.py, in an environment that has viprs."""
 
 import sys
 import time
@@ -10,11 +10,11 @@ import viprs
 
 folder, count = Path(sys.argv[1]), int(sys.argv[2])
 magenpy.GWADataLoader(str(folder / "panel"), temp_dir=str(folder)).compute_ld(
-    "windowed", output_dir=str(folder / "viprs"), kb_window_size=6000
+    "windowed", output_dir=str(folder / "viprs"), kb_window_size=500_000
 )
 for k in range(count):
     data = magenpy.GWADataLoader(
-        ld_store_files=str(folder / "viprs/*/chr_*"),
+        ld_store_files=str(folder / "viprs/chr_*"),
         sumstats_files=str(folder / f"{k}.fastGWA"),
         sumstats_format="fastGWA",
         temp_dir=str(folder),

@@ -40,6 +40,11 @@ def test_every_format_gives_the_same_association(name, tmp_path):
         assert row.z == pytest.approx(2) and table.attrs["binary"] == ("logistic" in name)
 
 
+def test_a_failed_regenie_test_is_not_used(tmp_path):
+    (tmp_path / "file").write_text(FORMATS["regenie"].replace("1.3 NA", "NA TEST_FAIL"))
+    assert read_sumstats(tmp_path / "file")["reason"].tolist() == ["the association test failed"]
+
+
 def test_every_dropped_row_has_its_reason(tmp_path):
     rows = {
         "same A G ADD 1 1": 1,

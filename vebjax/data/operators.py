@@ -27,11 +27,16 @@ class Operator:
     def image(self, beta: Array) -> Array:
         raise NotImplementedError
 
-    def _added_up(self, beta: Array, empty: Array) -> Array:
+    def image_of_draw(self, beta: Array) -> Array:
+        """`image` for a β that may be mostly zeros, without derivatives."""
+        return self.image(beta)
+
+    def _added_up(self, beta: Array, padding: int, skips_zeros: bool) -> Array:
         def add(j: Array, image: Array) -> Array:
             return self.add(image, j, take(beta, j))
 
-        return in_turn(len(beta), add, empty, lambda j, image: (take(beta, j) == 0, image))
+        glance = (lambda j, image: (take(beta, j) == 0, image)) if skips_zeros else None
+        return in_turn(len(beta), add, jnp.zeros(len(beta) + padding, beta.dtype), glance)
 
     def product(self, image: Array) -> Array:
         """XᵀXβ."""
@@ -81,7 +86,11 @@ class Gram(Operator):
     diagonal: Array
 
     def image(self, beta: Array) -> Array:
-        return self.matrix @ beta if self.matrix.dtype == beta.dtype else self._added_up(beta, jnp.zeros_like(beta))
+        return self.matrix @ beta
+
+    def image_of_draw(self, beta: Array) -> Array:
+        # A product would first copy the whole matrix into β's precision.
+        return self.image(beta) if self.matrix.dtype == beta.dtype else self._added_up(beta, 0, True)
 
     def add(self, image: Array, j: Array, change: Array) -> Array:
         return image + change * take(self.matrix, j)
@@ -96,7 +105,10 @@ class Banded(Operator):
     diagonal: Array
 
     def image(self, beta: Array) -> Array:
-        return self._added_up(beta, jnp.zeros(len(beta) + self.rows.shape[1], beta.dtype))
+        return self._added_up(beta, self.rows.shape[1], False)
+
+    def image_of_draw(self, beta: Array) -> Array:
+        return self._added_up(beta, self.rows.shape[1], True)
 
     def add(self, image: Array, j: Array, change: Array) -> Array:
         start, row = take(self.starts, j), take(self.rows, j)

@@ -6,7 +6,7 @@ import functools
 import jax
 import numpy as np
 
-from vebjax.data.designs import Design
+from vebjax.data.designs import BlockDesign, Design
 from vebjax.data.progress import progress_bar
 from vebjax.data.regression import Regression
 from vebjax.data.validation import require_memory
@@ -28,7 +28,7 @@ from vebjax.priors.search import Search
 
 # As (shape, rate): free of units, and proper at zero, where the likelihood is finite if p > n.
 FLAT_IN_SIGMA = -0.5, 0.0
-_MOST_UPDATES = 1.8e7  # coordinate updates of one chain, after which a small problem gives up
+_MOST_UPDATES = 2.4e7  # coordinate updates of one chain, after which a small problem gives up
 _FEW_ROWS = 256  # up to which the collapsed move pays
 _STORED = 2**26  # numbers kept as draws, over all responses
 _WORKING = 2**24  # numbers held by the chains that run together
@@ -42,8 +42,9 @@ def _lengths(problem: Regression, hyper: Hyperprior, options: Options) -> Length
     p = problem.design.p
     # Sweeps of a small problem cost next to nothing, so it is given more than convergence asks for.
     warm_up, least = np.clip(2**15 // p, 64, 512), 2 * np.clip(12_500 // p, 64 if p <= 5000 else 32, 512)
-    # With few rows an update is cheap, and θ is at its least determined.
-    updates = _MOST_UPDATES * (3 if problem.n <= _FEW_ROWS and not hyper.is_tied else 1)
+    # With few rows or blocks of LD an update is cheap, and θ is at its least determined.
+    is_cheap = (problem.n <= _FEW_ROWS and not hyper.is_tied) or isinstance(problem.design, BlockDesign)
+    updates = _MOST_UPDATES * (3 if is_cheap else 1)
     return Lengths(int(warm_up), int(least), options.max_sweeps or int(np.clip(updates / p, 1500, 400_000)))
 
 

@@ -16,12 +16,15 @@ from vebjax.fitting.choice import check_method
 from vebjax.fitting.entry import PriorLike, checked_options, checked_search, finish, fit_regression
 from vebjax.fitting.result import Fit, Layout
 from vebjax.fitting.shards import fit_shards
+from vebjax.numerics.batching import in_parallel
+from vebjax.numerics.devices import serial_blas
 from vebjax.numerics.precision import precision
 from vebjax.priors.base import Fixed
 from vebjax.priors.search import Bounds
 from vebjax.priors.spike_slab import SpikeSlab
 
 SHARD_ENTRIES = 2**27  # of LD, held at once
+_WAITING_ENTRIES = 2**24
 _NAMED = 10
 
 
@@ -52,20 +55,29 @@ def _block(ld: Sequence, number: int) -> np.ndarray:
     return block if block.dtype == np.float32 else block.astype(np.float32 if block.dtype == np.float16 else float)
 
 
+def _correlations(name: str, values: Any) -> np.ndarray:
+    block = check.finite(name, values, (2,), copies=6)
+    if block.shape[0] != block.shape[1] or np.abs(block - block.T).max() > 1e-3:
+        raise ValueError(f"{name} must be a square, symmetric matrix of correlations; it has shape {block.shape}")
+    if np.abs(np.diagonal(block) - 1).max() > 1e-2 or np.abs(block).max() > 1.01:
+        raise ValueError(f"{name} must hold correlations, with ones on its diagonal; for XᵀX use vb.fit_gram")
+    return block
+
+
 def _examine(ld: Sequence, z: np.ndarray, ld_n: float | None, progress: bool | None) -> list[Repair]:
+    """Small blocks wait their turn for a core each, since one factorisation makes poor use of several."""
     repairs: list[Repair] = []
-    start = 0
+    waiting, start = [], 0
     for number in progress_bar(progress, range(len(ld)), desc="checking the LD"):
-        name = "ld" if len(ld) == 1 else f"ld[{number}]"
-        block = check.finite(name, ld[number], (2,), copies=6)
-        if block.shape[0] != block.shape[1] or np.abs(block - block.T).max() > 1e-3:
-            raise ValueError(f"{name} must be a square, symmetric matrix of correlations; it has shape {block.shape}")
-        if np.abs(np.diagonal(block) - 1).max() > 1e-2 or np.abs(block).max() > 1.01:
-            raise ValueError(f"{name} must hold correlations, with ones on its diagonal; for XᵀX use vb.fit_gram")
+        block = _correlations("ld" if len(ld) == 1 else f"ld[{number}]", ld[number])
         if start + len(block) > len(z):
             raise ValueError(f"ld covers more variants than the {len(z)} of beta")
-        repairs.append(repair(block, z[start : start + len(block)], ld_n))
+        waiting.append((block, z[start : start + len(block)]))
         start += len(block)
+        if number == len(ld) - 1 or sum(block.size for block, _ in waiting) > _WAITING_ENTRIES:
+            with serial_blas(len(waiting) > 1):
+                repairs += in_parallel(lambda pair: repair(pair[0], pair[1], ld_n), waiting)
+            waiting = []
     check.same_length("ld", start, "beta", len(z), "variants")
     return repairs
 

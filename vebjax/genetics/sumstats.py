@@ -25,6 +25,7 @@ COLUMNS = {
     "frequency": ("effect_allele_frequency", "a1freq", "a1_freq", "af1", "freq"),
     "test": ("test",),
     "error": ("errcode",),
+    "remark": ("extra",),
 }
 
 
@@ -34,7 +35,7 @@ def chromosome_names(values: pd.Series) -> pd.Series:
         .str.upper()
         .str.removeprefix("CHR")
         .str.removesuffix(".0")
-        .replace({"23": "X", "24": "Y", "M": "MT"})
+        .replace({"23": "X", "24": "Y", "26": "MT", "M": "MT"})
     )
 
 
@@ -92,7 +93,7 @@ def read_sumstats(path: str | os.PathLike) -> pd.DataFrame:
     # PLINK 2 marks a fit that stopped early as UNFINISHED, and still reports its estimate.
     problems = {
         "not the additive test": ("test" in found) & (text("test").str.upper() != "ADD"),
-        "the association test failed": ~text("error").isin(["", "UNFINISHED"]),
+        "the association test failed": ~text("error").isin(["", "UNFINISHED"]) | (text("remark") == "TEST_FAIL"),
         "standard error is not positive": se <= 0,
         "missing statistic": ~np.isfinite(z),
         "missing allele": (effect == "") | (other == ""),

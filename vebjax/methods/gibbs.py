@@ -217,7 +217,7 @@ def _iterate(
 
     def collapse() -> Chain:
         beta, sigma2, z = redraw(hyper, design.factor, response, chain.beta, chain.sigma2, chain.z, key())
-        return Chain(beta, design.operator.image(beta), sigma2, z)
+        return Chain(beta, design.operator.image_of_draw(beta), sigma2, z)
 
     if _is_grid(hyper):
         return chain._replace(z=_draw_weights(_prior_at(hyper, chain.z), chain.beta, key()))
@@ -249,7 +249,7 @@ def run_chain(
         draw = _record(hyper, design.operator, response, chain)
         return chain, jax.tree.map(lambda table, one: put(table, index, one), state[1], draw)
 
-    chain = chain._replace(image=design.operator.image(chain.beta))
+    chain = chain._replace(image=design.operator.image_of_draw(chain.beta))
     shapes = jax.eval_shape(_record, hyper, design.operator, response, chain)
     empty = jax.tree.map(lambda leaf: jnp.zeros((most_draws(len(chain.beta)), *leaf.shape), leaf.dtype), shapes)
     chain, draws = lax.fori_loop(0, span.draws, advance, (chain, empty))

@@ -73,6 +73,14 @@ def test_a_singular_or_indefinite_panel_is_repaired_and_reported(ld_n):
     )
 
 
+def test_ld_that_is_missing_between_blocks_is_reported_once_heritability_is_impossible():
+    X, y, _ = regression(300, 30, rho=0.3, scale=40.0, share=0.3)
+    beta, se = (np.tile(values, 3) for values in marginal(X, y))
+    with pytest.warns(vb.VebjaxWarning, match="across blocks"):
+        fit = vb.fit_summary(beta, se, 300, [np.corrcoef(X.T)] * 3, method="mean_field")
+    assert "impossible" in fit.summary()
+
+
 def test_liability_factor_of_a_balanced_trait():
     assert vb.liability_factor(0.5, 0.5) == pytest.approx(np.pi / 2)
 

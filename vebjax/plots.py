@@ -60,6 +60,8 @@ def _draw_fit_quality(axes: Axes, z: np.ndarray, simulated: np.ndarray) -> None:
     if high.max() - low.min() > 60:
         axes.set_xscale("symlog", linthresh=3)
         axes.set_yscale("symlog", linthresh=3)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter("{x:g}")
     axes.legend(frameon=False)
 
 
@@ -77,7 +79,10 @@ def plot_fit(fit: Fit, response: int = 0) -> Figure:
     coef, (low, high) = own(fit.coef), (own(end) for end in fit.coef_interval())
     strongest = np.argsort(-np.abs(coef * fit.layout.scale) * np.sqrt(d))[:_SHOWN]
 
-    figure, ((left, right), (lower_left, lower_right)) = plt.subplots(2, 2, figsize=(11, 8.5), layout="constrained")
+    figure, ((left, right), (lower_left, lower_right)) = plt.subplots(2, 2, figsize=(11, 8.5))
+    labels = _labels(fit, strongest)
+    # A layout engine would draw everything twice.
+    figure.subplots_adjust(max(0.07, 0.02 + 0.009 * max(map(len, labels))), 0.06, 0.98, 0.96, wspace=0.35, hspace=0.24)
     with precision("float64"):
         shape = (_SIMULATIONS, len(d)) if prior.coefficients else (max(_SIMULATIONS, 50_000 // len(some)), len(some))
         draws = np.asarray(prior.sample(jax.random.key(0), shape))
@@ -94,7 +99,7 @@ def plot_fit(fit: Fit, response: int = 0) -> Figure:
     places = np.arange(len(strongest))
     lower_left.axvline(0, color=_FAINT, linewidth=1)
     _draw_intervals(lower_left, places, coef[strongest], (low[strongest], high[strongest]), _MAIN, "")
-    lower_left.set_yticks(places, _labels(fit, strongest))
+    lower_left.set_yticks(places, labels)
     lower_left.set(title="Strongest effects, with 95% intervals", xlabel="coefficient", ylim=(len(places) - 0.5, -0.5))
 
     root = np.sqrt(d[some] * boost[-1])

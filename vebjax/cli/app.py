@@ -1,3 +1,4 @@
+import gc
 import sys
 import warnings
 
@@ -22,8 +23,13 @@ def main() -> None:
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("vebjax") / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # A short run is mostly imports and tracing, a fifth of which would go on collections and on source locations.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    gc.set_threshold(500_000)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[assignment]
     try:
         app()
     except (ValueError, OSError, MemoryError) as error:
         sys.exit(f"error: {' '.join(str(error).split())}")
+    finally:
+        gc.freeze()  # or the interpreter walks every object on its way out

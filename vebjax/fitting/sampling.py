@@ -34,8 +34,8 @@ _STORED = 2**26  # numbers kept as draws, over all responses
 _WORKING = 2**24  # numbers held by the chains that run together
 
 
-def _first_point(hyper: Hyperprior, unit: Array, t: Array, d: Array) -> Start:
-    return first_point(dataclasses.replace(hyper, unit=unit), Fields.of(t, d))
+def _first_point(hyper: Hyperprior, n: Array, unit: Array, t: Array, d: Array) -> Start:
+    return first_point(dataclasses.replace(hyper, unit=unit), Fields.of(t, d), n)
 
 
 def _lengths(problem: Regression, hyper: Hyperprior, options: Options) -> Lengths:
@@ -66,7 +66,7 @@ def _sample(problem: Regression, hyper: Hyperprior, options: Options) -> Outcome
         return rounded._replace(operator=jax.device_put(design.operator(), host())) if is_exact else rounded
 
     units = np.sqrt(problem.yty / design.diagonal[design.diagonal > 0].mean())
-    starts = run_batch(_first_point, (hyper,), (units, *problem.fields(problem.null_variance)))
+    starts = run_batch(_first_point, (hyper, float(problem.n)), (units, *problem.fields(problem.null_variance)))
     size, outcomes = max(chunk_size(_WORKING) // working, 1), []
     with progress_bar(options.progress, desc="gibbs", unit=" sweeps") as bar:
         for group in (slice(first, first + size) for first in range(0, count, size)):

@@ -191,7 +191,7 @@ def fit_summary(
             )
         else:
             parts = [(np.arange(1), fit_shards(load, places, method, search, options))]
-    return finish(
+    result = finish(
         parts,
         Layout(1, False, total + 1, scale, ~kept, names),
         SummaryFit,
@@ -200,3 +200,11 @@ def fit_summary(
         shrinkage=np.array([each.shrinkage for each in repairs]),
         inflation=np.array([each.inflation for each in repairs]),
     )
+    # No shrunken estimate can pass this on the sample's whole LD.
+    if (explained := (result.coef * scale * inflation) @ xty / total) > 1:
+        result.notes.append(
+            f"The effects explain {explained:.2g} times the trait's variance, which is impossible: n is too small, or "
+            "variants correlate across blocks, as among relatives. Heritability and the non-zero share are too high."
+        )
+        check.warn(result.notes[-1])
+    return result

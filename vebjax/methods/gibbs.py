@@ -28,11 +28,13 @@ from vebjax.methods.swaps import swap
 from vebjax.numerics.arrays import Array, choose, key_from, put, rows, take
 from vebjax.numerics.kernels import as_one_kernel
 from vebjax.numerics.linalg import eliminate, small_cholesky
+from vebjax.numerics.pytrees import traced_once
 from vebjax.priors.base import Prior
 from vebjax.priors.sketch import Sketch
 
 _GROUPS = 128  # the proposal's shape is measured on two coordinates from each of at least so many groups
 _CLIMBS = 24  # iterations at the start that take a scoring step towards the bulk of θ's posterior
+_FIRST_EFFECTS = 0.25  # for each row, at most
 _PLAIN_PERIOD = 10  # one sweep in so many leaves θ alone, so that β keeps moving even where proposals fail
 
 
@@ -116,6 +118,7 @@ def _products(scores: Array) -> Array:
     return jnp.sum(scores[:, None] * scores, axis=2)
 
 
+@traced_once
 def _metric(hyper: Hyperprior, design: Operator, response: Response, chain: Chain) -> Array:
     """Roughly the information that a sweep's fields hold about z.
 
@@ -256,7 +259,7 @@ def run_chain(
     return chain._replace(image=None), draws
 
 
-def first_point(hyper: Hyperprior, fields: Fields) -> Start:
+def first_point(hyper: Hyperprior, fields: Fields, n: Array) -> Start:
     """Where chains begin: the user's values, or the best of the family's starts."""
     prior = hyper.search.prior
     if hyper.search.is_global:
@@ -265,4 +268,10 @@ def first_point(hyper: Hyperprior, fields: Fields) -> Start:
         prior = prior.replace(**rows(starts, jnp.nanargmax(values)))
     if _is_grid(hyper):
         return Start(prior.parameters(), 0.9 * prior.parameters()["weights"] + 0.1 / prior.cost)
-    return Start(prior.parameters(), dataclasses.replace(hyper, search=hyper.search.starting_at(prior)).encode(prior))
+    z = dataclasses.replace(hyper, search=hyper.search.starting_at(prior)).encode(prior)
+    if hyper.search.is_global and "null_weight" in hyper.search.free:
+        # Other columns make marginal fields look dense. With about as many effects as rows the likelihood is flat in
+        # their share, and a chain that starts there needs hundreds of sweeps to find that there are few.
+        odds = jnp.maximum(len(fields.t) / (_FIRST_EFFECTS * n) - 1, 1e-6)
+        z = z.at[hyper.search.owners.index("null_weight")].max(jnp.log(odds))
+    return Start(prior.parameters(), z)

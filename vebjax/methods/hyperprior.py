@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from vebjax.numerics.arrays import Array
-from vebjax.numerics.pytrees import STATIC, pytree
+from vebjax.numerics.pytrees import STATIC, pytree, traced_once
 from vebjax.priors.base import Prior
 from vebjax.priors.grids import Grid
 from vebjax.priors.rescaled import Rescaled
@@ -47,6 +47,7 @@ class Hyperprior:
         boxed = self.search.where(lambda c: c.kind != "log") & jnp.isfinite(upper - lower)
         return boxed, jnp.where(boxed, lower, 0), jnp.where(boxed, upper - lower, 1)
 
+    @traced_once
     def _shear(self, z: Array) -> Array:
         """What is added to log scales, so that they measure the whole prior's spread rather than the slab's.
 
@@ -66,6 +67,7 @@ class Hyperprior:
         x = jnp.clip(self._space.encode(prior), self._space.lower, self._space.upper)
         return jnp.where(boxed, jax.scipy.special.logit(jnp.clip((x - start) / width, 1e-6, 1 - 1e-6)), x)
 
+    @traced_once
     def decode(self, z: Array) -> Prior:
         boxed, start, width = self._box()
         return self._space.decode(jnp.where(boxed, start + width * jax.nn.sigmoid(z), z - self._shear(z)))
@@ -90,10 +92,12 @@ class Hyperprior:
             self._box()[0] | self.search.where(lambda c: c.has_units), 0, self._unsheared(self.search.prior)
         )
 
+    @traced_once
     def widths(self) -> Array:
         is_known = self._box()[0] | self.search.where(lambda c: c.has_units or c.kind == "log")
         return jnp.where(is_known, 1, 3 * jnp.maximum(abs(self._centres()), jnp.maximum(self.unit, 1)))
 
+    @traced_once
     def log_density(self, z: Array) -> Array:
         z = z - self._shear(z)
         offset = (z - self._centres()) / self.widths()

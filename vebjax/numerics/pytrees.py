@@ -1,12 +1,15 @@
 """Frozen dataclasses as pytrees."""
 
 import dataclasses
+import functools
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
 
 Class = TypeVar("Class", bound=type)
 STATIC = {"static": True}
+# For a function that one program calls several times: it is traced once, and compiles as if written out.
+traced_once = functools.partial(jax.jit, inline=True)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))

@@ -10,7 +10,6 @@ from jax import lax
 
 from vebjax.numerics.arrays import Array, cast, divide, float_type, sum_in_chunks
 from vebjax.numerics.devices import chunk_size
-from vebjax.numerics.pytrees import traced_once
 from vebjax.priors.base import Prior
 
 Decoder = Callable[[Array], Prior]
@@ -77,7 +76,6 @@ def log_norms(prior: Prior, index: Array, fields: Fields) -> Array:
     return jax.vmap(lambda j, t, d: law_of(j).tilt(t, d)[0])(index, fields.t, fields.d)
 
 
-@traced_once
 def objective(prior: Prior, fields: Fields) -> Array:
     return fields.total(lambda index, part: log_norms(prior, index, part) @ part.counts, prior.chunk)
 

@@ -9,7 +9,6 @@ from jax import lax
 
 from vebjax.laws.mixture import Mixture
 from vebjax.numerics.arrays import Array, by_precision, key_from, rows
-from vebjax.numerics.pytrees import traced_once
 from vebjax.priors.base import Prior, noise
 
 
@@ -33,7 +32,6 @@ class Moments(NamedTuple):
 def _average(prior: Prior, marginals: Marginals, quantity: Callable[..., Any], *arguments: Array) -> Any:
     count = len(marginals.t)
 
-    @traced_once
     def one(parameters: dict, t: Array, boost: Array) -> Any:
         own = prior.replace(**parameters)
         own = own.for_sampling() if count > 1 else own

@@ -117,6 +117,7 @@ def _exp1_fraction() -> tuple[list, list]:
     return top.coef.tolist(), bottom.coef.tolist()
 
 
+@jax.jit
 def scaled_exp1(x: Array) -> Array:
     """eˣ E₁(x) for x ≥ 0, to about 1e-11."""
     small, inverse = jnp.where(x < 3, x, 1.0), 1 / jnp.where(x < 3, 3.0, x)

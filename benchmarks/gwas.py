@@ -108,7 +108,7 @@ def mice(options):
             pd.DataFrame(columns | {"BETA": beta[:, k], "SE": se[:, k], "P": 0.5}).to_csv(
                 folder / f"{k}.fastGWA", sep="\t", index=False
             )
-        # LDpred2 tests nothing, and stops after 700 sweeps. So vebjax is also shown stopping before the prior has mixed.
+        # LDpred2 stops after 700 sweeps, mixed or not, so vebjax is shown with a fixed length too.
         for label, sweeps in (("vebjax", None), ("vebjax, max_sweeps=200", 200)):
             fit = functools.partial(
                 vb.genetics.fit_gwas, panel=folder / "panel", cache=folder / "ld", max_sweeps=sweeps

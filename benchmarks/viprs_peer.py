@@ -1,4 +1,4 @@
-"""viprs on a folder's panel and GWAS files, with the LD of whole chromosomes. Run by gwas.py, in an environment that has viprs."""
+"""viprs on the files that gwas.py writes, with the LD of whole chromosomes. It needs its own environment."""
 
 import sys
 import time

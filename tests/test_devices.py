@@ -9,7 +9,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
-from helpers import blocks_problem
+from helpers import blocks_problem, regression
 from numpy.testing import assert_allclose
 
 import vebjax as vb
@@ -43,6 +43,18 @@ def test_studies_and_ld_shards_equal_the_serial_run(processes, devices, tmp_path
     serial = results()
     for rank in range(processes):
         assert_allclose(np.load(tmp_path / f"{rank}.npy"), serial, rtol=1e-6, atol=1e-10)
+
+
+@pytest.mark.parametrize("method", ["mean_field", pytest.param("gibbs", marks=pytest.mark.slow)])
+def test_an_accelerators_loops_give_the_answer_of_a_cpus(method, monkeypatch):
+    X, Y, _ = regression(100, 12, rho=0.8, responses=3)
+    expected = vb.fit(X, Y, method=method).coef
+    monkeypatch.setattr("vebjax.numerics.devices.platform", lambda: "gpu")
+    monkeypatch.setattr("vebjax.numerics.batching.accelerator_bytes", lambda: 2**30)
+    monkeypatch.setattr("vebjax.numerics.batching._SWEEP_LANES", 8)
+    monkeypatch.setattr("vebjax.numerics.batching.platform", lambda: "gpu")
+    jax.clear_caches()
+    assert_allclose(vb.fit(X, Y, method=method).coef, expected, atol=0.03)
 
 
 if __name__ == "__main__":

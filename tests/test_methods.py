@@ -146,3 +146,14 @@ def test_default_intervals_cover_when_p_is_near_n():
     share = np.var(X @ beta.T, axis=0) / (np.var(X @ beta.T, axis=0) + np.var(Y - X @ beta.T, axis=0))
     assert np.mean((low <= share) & (share <= high)) > 0.8
     assert np.mean(beta[fit.select(0.1)] == 0) < 0.15
+
+
+def test_mean_field_reaches_a_stationary_prior_on_correlated_columns(x64):
+    X, Y, _ = regression(100, 12, rho=0.8, responses=60)
+    fit = vb.fit(X, Y, method="mean_field")
+    _, t, d, _ = fit.parts[0][1].marginals.value
+
+    def left_to_gain(prior, t, d):
+        return vb.estimate(prior, t, d).objective - prior.tilt(t, d).log_norm.sum()
+
+    assert fit.converged.all() and vb.batch(left_to_gain)(fit.prior, t[:, 0], d).max() < 1e-6

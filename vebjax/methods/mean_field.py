@@ -8,7 +8,7 @@ from jax import lax
 
 from vebjax.data.operators import Operator, Response, operator_of
 from vebjax.methods.fixed_point import Approximation, Cavity, Scheme, with_derivatives
-from vebjax.methods.likelihood import Fields
+from vebjax.methods.likelihood import Fields, objective
 from vebjax.methods.solver import improve, solve
 from vebjax.methods.veb import summarize
 from vebjax.numerics.arrays import Array, by_precision, cast, choose, epsilon, take
@@ -17,6 +17,7 @@ from vebjax.priors.base import Fixed, Prior
 from vebjax.priors.search import Bounds, Search
 
 MAX_SWEEPS = 10_000
+_SHORT = 0.1  # of the way to θ's best value
 
 
 def _cavity(design: Operator, response: Response, means: Array, prior: Prior, sigma2: Array) -> Cavity:
@@ -59,6 +60,17 @@ def _sweep(design: Operator, response: Response, prior: Prior, sigma2: Array, me
     return _State(prior, sigma2, means, image, t, square, bound)
 
 
+def _towards_best(search: Search, fields: Fields, stride: Array) -> tuple[Prior, Array]:
+    """Part of the way to θ's best value for these fields, and the gain that the whole way promises.
+
+    The whole way moves every mean at once, and can overshoot where columns correlate. Short strides aim at the first
+    Newton step, since the chord to a point further along a curved ridge may start downhill.
+    """
+    found = improve(search, fields, jnp.where(stride < _SHORT, 2, 4))
+    prior = jax.tree.map(lambda old, new: old + stride * (new - old), search.prior, found.prior)
+    return prior, found.objective - objective(search.prior, fields)
+
+
 def ascend(
     search: Search, design: Operator, response: Response, sigma2: Array | None, tolerance: Array
 ) -> Approximation:
@@ -69,22 +81,23 @@ def ascend(
         prior = solve(search, Fields.of(response.xty / noise, design.diagonal / noise)).prior
 
     def advance(carry: tuple) -> tuple:
-        state, stride, _, steps = carry
+        state, stride, last_change, steps = carry
         noise = jnp.where(steps > 0, state.expected_square / response.n, state.sigma2) if sigma2 is None else sigma2
-        prior = state.prior
+        prior, unmet = state.prior, 0.0
         if search.free:
-            # θ's best value for the present fields moves every mean at once, and can overshoot where columns correlate.
-            target = improve(search.starting_at(prior), Fields.of(state.t, design.diagonal / state.sigma2), 4).prior
-            prior = jax.tree.map(lambda old, new: old + stride * (new - old), prior, target)
+            fields = Fields.of(state.t, design.diagonal / state.sigma2)
+            prior, unmet = _towards_best(search.starting_at(prior), fields, stride)
         new = _sweep(design, response, prior, noise, state.means, state.image)
-        rose = (new.bound >= state.bound - 64 * epsilon(noise) * (abs(state.bound) + response.yty / noise)) | (
-            stride < 1e-6
-        )
-        change = jnp.max(abs(new.means - state.means) * jnp.sqrt(design.diagonal / noise)) + abs(
-            noise / state.sigma2 - 1
-        )
-        stride = jnp.where(steps == 0, 1, jnp.where(rose, jnp.minimum(1.5 * stride, 1), stride / 4))
+        gain, rounding = new.bound - state.bound, 64 * epsilon(noise) * (abs(new.bound) + response.yty / noise)
+        rose = (gain >= -rounding) | (stride < 1e-6)
+        shift = jnp.max(abs(new.means - state.means) * jnp.sqrt(design.diagonal / noise))
+        change = shift + abs(noise / state.sigma2 - 1)
+        # Near the top the bound is too flat to show an overshoot, but steps that fail to shrink do.
+        growth = jnp.where(gain > rounding, 1.5, jnp.where(change < last_change, 1.05, 0.5))
+        stride = jnp.where(steps == 0, 1, jnp.where(rose, jnp.minimum(growth * stride, 1), stride / 4))
         change = jnp.where((rose & (steps > 0)) | jnp.isnan(new.bound), change, jnp.inf)
+        # A small change says nothing if it comes of a short stride towards a distant goal.
+        change += jnp.where((stride < _SHORT) & (unmet > 1e-3 + rounding), unmet, 0)
         return choose(rose, new, state), stride, change, steps + 1
 
     zeros = jnp.zeros_like(response.xty)

@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vebjax.numerics.arrays import is_traced, map_in_chunks, rows
-from vebjax.numerics.devices import CORES, for_sweeps, on_cpu, platform
+from vebjax.numerics.devices import CORES, accelerator_bytes, all_devices, for_sweeps, local_device, on_cpu, platform
 from vebjax.numerics.kernels import jit_with_kernels
 
 _CPU_CHUNK_ROWS, _CPU_CHUNK_BYTES = 256, 2**24
@@ -54,19 +54,9 @@ def _compiled(function: Callable, lanes: int, mesh: Mesh | None, sweeps: bool, _
     return jit(sharded, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
-def _devices() -> list[jax.Device]:
-    """All of them, in every process, unless `jax.default_device` names one."""
-    chosen = jax.default_device.value
-    return [chosen] if isinstance(chosen, jax.Device) else jax.devices(chosen)
-
-
-def _local_device() -> jax.Device:
-    return next(device for device in _devices() if device.process_index == jax.process_index())
-
-
 def _place(tree: Any, mesh: Mesh | None, *axes: str) -> Any:
     if mesh is None:
-        device = _local_device()
+        device = local_device()
         return jax.tree.map(lambda x: x if _goes_as_it_is(x) else jax.device_put(x, device), tree)
     sharding = NamedSharding(mesh, PartitionSpec(*axes))
     return jax.tree.map(lambda x: jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__), tree)
@@ -81,7 +71,7 @@ def _rows_per_worker(count: int, workers: int, row_bytes: int) -> int:
     if on_cpu():
         most = min(_CPU_CHUNK_ROWS, _CPU_CHUNK_BYTES // row_bytes)
     else:
-        most = min(_DEVICE_CHUNK_ROWS, _local_device().memory_stats()["bytes_limit"] // (_WORKSPACE * row_bytes))
+        most = min(_DEVICE_CHUNK_ROWS, accelerator_bytes() // (_WORKSPACE * row_bytes))
     return 1 << max(min((-(-count // workers) - 1).bit_length(), most.bit_length() - 1), 0)
 
 
@@ -106,7 +96,7 @@ def run_batch(
     count = len(jax.tree.leaves(problems)[0])
     row_bytes += sum(leaf.nbytes for leaf in jax.tree.leaves(problems)) // count
     with for_sweeps(count) if sweeps else contextlib.nullcontext():
-        mesh = Mesh(_devices(), ("problems",)) if len(_devices()) > 1 and count > 1 else None
+        mesh = Mesh(all_devices(), ("problems",)) if len(all_devices()) > 1 and count > 1 else None
         size = _rows_per_worker(count, mesh.size if mesh else CORES if on_cpu() else 1, row_bytes)
         size = (1 if on_cpu() else _SWEEP_LANES) if singly else size
         compiled = _compiled(function, min(lanes, size) if on_cpu() else size, mesh, sweeps, platform())
@@ -128,7 +118,7 @@ def _in_chunks(compiled: Callable, problems: tuple, size: int, mesh: Mesh | None
 
 def one_per_device(function: Callable[[int], Any], numbers: range) -> Iterator[Any]:
     """`map` for jobs that each fill a device. Results are arrays of equal shapes, and reach every process."""
-    devices = sorted(_devices(), key=lambda device: device.process_index)
+    devices = sorted(all_devices(), key=lambda device: device.process_index)
     own = [k for k, device in enumerate(devices) if device.process_index == jax.process_index()]
 
     def run(job: tuple[int, int]) -> Any:

@@ -27,6 +27,20 @@ def chunk_size(for_cpu: int) -> int:
     return for_cpu if on_cpu() else 64 * for_cpu
 
 
+def local_device() -> jax.Device:
+    return next(device for device in all_devices() if device.process_index == jax.process_index())
+
+
+def all_devices() -> list[jax.Device]:
+    """Those of every process, unless `jax.default_device` names one."""
+    chosen = jax.default_device.value
+    return [chosen] if isinstance(chosen, jax.Device) else jax.devices(chosen)
+
+
+def accelerator_bytes() -> int:
+    return local_device().memory_stats()["bytes_limit"]
+
+
 def host() -> jax.Device:
     """The CPU, unless JAX was told to leave it out."""
     return jax.local_devices(backend="cpu" if "cpu" in (jax.config.values["jax_platforms"] or "cpu") else None)[0]

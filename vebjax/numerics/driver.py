@@ -52,7 +52,8 @@ def maximize(
     initial = optimizer.init(start)
     is_newton = _is_newton(initial)
     has_newton = any(map(_is_newton, jax.tree.leaves(initial, is_leaf=_is_newton)))  # alone, or in a chain
-    max_steps = max_steps or (NEWTON_STEPS if is_newton else FIRST_ORDER_STEPS)
+    if max_steps is None:
+        max_steps = NEWTON_STEPS if is_newton else FIRST_ORDER_STEPS
     tolerance = by_precision(start, 1e-8 if is_newton else 1e-10, 2e-5)
 
     def loss(x: Array) -> Array:

@@ -65,7 +65,7 @@ def maximize_weights(likelihoods: Array, counts: Array, start: Array, max_steps:
         return assess(x / x.sum(), steps + 1)
 
     def unfinished(state: tuple) -> Array:
-        return (state[3] > tolerance) & (state[4] < (max_steps or NEWTON_STEPS))
+        return (state[3] > tolerance) & (state[4] < (NEWTON_STEPS if max_steps is None else max_steps))
 
     x, density, _, gap, steps = lax.while_loop(unfinished, advance, assess(0.999 * start + 0.001 / len(start), 0))
     return Maximum(x, counts @ jnp.log(density), gap <= tolerance, steps)

@@ -32,9 +32,11 @@ def test_matches_enumeration_on_correlated_columns(as_columns, monkeypatch):
 def test_the_prior_and_the_noise_are_drawn_from_their_exact_posterior(n, p):
     X, y, _ = regression(n, p, rho=0.5, share=0.5, scale=6.0, seed=4)
     unit = np.sqrt(y @ y / np.mean(np.sum(X * X, axis=0)))
-    grid = np.array(list(itertools.product(np.arange(0.05, 1, 0.1), np.linspace(-6, 4, 21), np.linspace(-9, 5, 29))))
+    grid = np.array(
+        list(itertools.product(1 - np.arange(0.05, 1, 0.1) ** 2, np.linspace(-6, 4, 21), np.linspace(-9, 5, 29)))
+    )
     fits = [enumerate_spike_slab(X, y, weight, unit * np.exp(z), np.exp(noise)) for weight, z, noise in grid]
-    # The hyperprior: uniform in the weight, logistic in the log scale, and flat in σ.
+    # The hyperprior: uniform in the root of the non-zero share, logistic in the log scale, and flat in σ.
     logs = np.array([fit[0] for fit in fits]) - 2 * np.logaddexp(grid[:, 1] / 2, -grid[:, 1] / 2) + grid[:, 2] / 2
     weights = np.exp(logs - logs.max()) / np.exp(logs - logs.max()).sum()
     fit = vb.fit(X, y, method="gibbs", intercept=False, chains=8)

@@ -19,6 +19,9 @@ class Hyperprior:
 
     `unit` is an effect that would explain all of y. Probabilities are uniform, scales are flat up to about that size,
     locations are Cauchy with that width, and parameters of unknown units are centred on the value that the user gave.
+
+    The non-zero share alone has density ∝ share^(−½), Jeffreys's for the rate of rare events. A uniform one puts nearly
+    all its mass where the likelihood is flat, and makes inclusion probabilities too high when effects are few.
     """
 
     search: Search
@@ -53,10 +56,13 @@ class Hyperprior:
 
         The data fix that spread far better than the null weight, and this makes the ridge between the two straight.
         """
+        return self.search.where(lambda c: c.kind == "log" and c.has_units) * self._log_share(z) / 2
+
+    def _log_share(self, z: Array) -> Array:
+        """Of the effects that are not zero, if that is learned."""
         if "null_weight" not in self.search.free:
-            return jnp.zeros_like(z)
-        is_scale = self.search.where(lambda c: c.kind == "log" and c.has_units)
-        return is_scale * jax.nn.log_sigmoid(-z[self.search.owners.index("null_weight")]) / 2
+            return jnp.zeros((), z.dtype)
+        return jax.nn.log_sigmoid(-z[self.search.owners.index("null_weight")])
 
     def encode(self, prior: Prior) -> Array:
         z = self._unsheared(prior)
@@ -108,4 +114,6 @@ class Hyperprior:
         if self.is_tied:
             terms = terms.at[-1].set(self.log_noise_density(self.tied_variance(z)))
         lower, upper = self._limits()
-        return jnp.where(jnp.all((z >= lower - 1e-6) & (z <= upper + 1e-6)), terms.sum(), -jnp.inf)
+        return jnp.where(
+            jnp.all((z >= lower - 1e-6) & (z <= upper + 1e-6)), terms.sum() - self._log_share(z) / 2, -jnp.inf
+        )

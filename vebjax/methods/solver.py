@@ -57,7 +57,7 @@ def _fit_weights(prior: Grid, fields: Fields, max_steps: int | None) -> Solution
     return Solution(prior.replace(weights=best.x), best.converged, best.steps, best.value + shifts @ fields.counts)
 
 
-def improve(search: Search, fields: Fields, max_steps: int | None = None) -> Solution:
+def improve(search: Search, fields: Fields, max_steps: Array = None) -> Solution:
     """The local maximum above `search.prior`, or some steps towards it."""
     if not search.free:
         value = objective(search.prior, fields)

@@ -4,11 +4,14 @@ import contextlib
 import functools
 import os
 import sys
+import threading
+from collections.abc import Iterator
 
 import jax
 from threadpoolctl import ThreadpoolController
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_LIMITING = threading.RLock()
 _SWEEPS_A_CORE = 32  # problems at once, from which an accelerator sweeps faster than the host's cores
 
 
@@ -52,9 +55,15 @@ def _libraries(_modules: int) -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def serial_blas(is_small: bool = True) -> contextlib.AbstractContextManager:
+@contextlib.contextmanager
+def serial_blas(is_small: bool = True) -> Iterator[None]:
     """After a product, BLAS's threads spin for a tenth of a second, on cores that compiled code then needs."""
-    return _libraries(len(sys.modules)).limit(limits=1, user_api="blas") if is_small else contextlib.nullcontext()
+    with contextlib.ExitStack() as stack:
+        # The limit is the whole process's: a second thread would save the first one's, and restore that for good.
+        if is_small and _LIMITING.acquire(blocking=False):
+            stack.callback(_LIMITING.release)
+            stack.enter_context(_libraries(len(sys.modules)).limit(limits=1, user_api="blas"))
+        yield
 
 
 def for_sweeps(count: int) -> contextlib.AbstractContextManager:

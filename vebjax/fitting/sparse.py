@@ -187,7 +187,10 @@ def fit_sparse(
     u = float(check.positive("u", u, (0,)))
     law = _shape(prior, start, max(p, 2), u)
     with precision("float64"):
-        search = checked_search(Rescaled(start, np.sqrt(variance), law), () if lam == "learn" else "lam", None, None, p)
+        # With p > n, small effects can stand in for all the noise, and λ would drift upwards as σ falls to zero.
+        bounds = {"lam": (0, 0.5 / np.sqrt(p))} if lam == "learn" and p > problem.n else None
+        fixed = () if lam == "learn" else "lam"
+        search = checked_search(Rescaled(start, np.sqrt(variance), law), fixed, bounds, None, p)
         fit = fit_gibbs(problem, search, options, (shape, rate * variance))
         thresholds = float(tail_quantile(law, max(p, 2) ** -(1 + u))) * fit.marginals.value.parameters["lam"][0]
     selected = (_selections(fit.draws, thresholds) & ~layout.constant).mean(axis=0) > 0.5

@@ -39,7 +39,7 @@ FAMILIES = {
 SHARED_LAW = [name for name in FAMILIES if name != "features"]
 METHODS = ["veb", "debiased", "mean_field", "tap", "gibbs", "moments", "langevin"]
 NO_DENSITY = {"Bernoulli", "SpikeSlab", "SpikeLaplace", "ScaleMixture", "Discrete", "own", "features"}
-NO_MOMENTS = {"Cauchy", "Horseshoe"}
+NO_MOMENTS = {"Cauchy", "Horseshoe", "features"}  # the last's are the same at every slope
 # Compilation makes the whole table take half an hour, so the default run meets each family and each method once.
 QUICK = {
     ("Bernoulli", "moments"),
@@ -137,7 +137,7 @@ def test_every_method_finds_the_exact_posterior_on_an_orthogonal_design(name, me
     X = 2 * np.linalg.qr(random.standard_normal((300, P)))[0]
     y = X @ np.asarray(prior.sample(jax.random.key(3), P), float) + random.standard_normal(300)
     if (method == "langevin" and name in NO_DENSITY) or (method == "moments" and name in NO_MOMENTS):
-        with pytest.raises(ValueError, match="point masses|moment of order"):
+        with pytest.raises(ValueError, match="point masses|moment of order|do not identify"):
             vb.fit(X, y, prior, method=method)
         return
     with warnings.catch_warnings():

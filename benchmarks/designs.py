@@ -81,7 +81,9 @@ def genotypes(options):
     for case, recorded in PEERS["simulated_traits"].items():
         X = np.load(options.data / f"{case.split('/')[0]}.npz")["X"].astype(float)
         Y, beta = traits[f"{case}/y"], traits[f"{case}/beta"]
-        runs = [timed(lambda y=y, X=X: vb.fit(X, y).coef) for y in Y]
+        # The length of a run varies severalfold with its seed.
+        Y, beta, seeds = np.tile(Y, (3, 1)), np.tile(beta, (3, 1)), np.repeat(range(3), len(Y))
+        runs = [timed(lambda y=y, X=X, k=k: vb.fit(X, y, seed=k).coef) for y, k in zip(Y, seeds, strict=True)]
         results = {"vebjax": zip(*runs, strict=True)} | {
             name: peer(options, name, X, Y.T) for name in ("bayes_c", "lasso")
         }

@@ -82,7 +82,10 @@ def plot_fit(fit: Fit, response: int = 0) -> Figure:
     figure, ((left, right), (lower_left, lower_right)) = plt.subplots(2, 2, figsize=(11, 8.5))
     labels = _labels(fit, strongest)
     # A layout engine would draw everything twice.
-    figure.subplots_adjust(max(0.07, 0.02 + 0.009 * max(map(len, labels))), 0.06, 0.98, 0.96, wspace=0.35, hspace=0.24)
+    figure.subplots_adjust(max(0.07, 0.02 + 0.009 * max(map(len, labels))), 0.06, 0.98, 0.96, wspace=0.45, hspace=0.24)
+    for axes in (left, right, lower_left):
+        axes.ticklabel_format(scilimits=(-2, 4))
+        axes.locator_params(axis="x", nbins=5)
     with precision("float64"):
         shape = (_SIMULATIONS, len(d)) if prior.coefficients else (max(_SIMULATIONS, 50_000 // len(some)), len(some))
         draws = np.asarray(prior.sample(jax.random.key(0), shape))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from vebjax.data.correlations import Correlations
 from vebjax.data.files import replacing
 from vebjax.data.regression import Covariates
 from vebjax.fitting.result import Fit, Layout
@@ -25,7 +26,7 @@ from vebjax.priors.families import FAMILIES
 from vebjax.priors.rescaled import Rescaled
 from vebjax.priors.search import Search
 
-VERSION = 1
+VERSION = 2
 
 
 @pytree
@@ -55,6 +56,7 @@ _RECORDS = (
     SummaryFit,
     Layout,
     Covariates,
+    Correlations,
     Posterior,
     Marginals,
     Moments,
@@ -83,10 +85,8 @@ def _encode(value: Any, arrays: dict[int, np.ndarray]) -> Any:
         return {"later": _encode(value.value, arrays)}
     if type(value) in _CLASSES.values():
         names = getattr(value, "_fields", None) or [field.name for field in dataclasses.fields(value)]
-        return {
-            "class": type(value).__name__,
-            "fields": {name: _encode(getattr(value, name), arrays) for name in names},
-        }
+        fields = value.__getstate__() if isinstance(value, Fit) else {name: getattr(value, name) for name in names}
+        return {"class": type(value).__name__, "fields": {name: _encode(item, arrays) for name, item in fields.items()}}
     if isinstance(value, dict):
         return {"dict": {name: _encode(item, arrays) for name, item in value.items()}}
     if isinstance(value, list | tuple):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vebjax.data.correlations import LiveCorrelations
 from vebjax.data.operators import BLOCK, Banded, Columns, Gram, Neighbours, Operator
 from vebjax.data.resolvents import Spectrum
 from vebjax.data.validation import require_memory
@@ -73,6 +74,10 @@ class Design:
         """Every non-zero entry of XᵀX, in pieces: the first row, the first column, and the entries."""
         step = max(_STRIP // self.p, 1)
         return ((start, 0, self.gram[start : start + step]) for start in range(0, self.p, step))
+
+    @property
+    def correlations(self) -> LiveCorrelations:
+        return LiveCorrelations(self.strips, self.inverse_norms)
 
     def operator(self, passes: float = np.inf) -> Operator:
         """The form that is cheapest for so many passes over the coordinates."""

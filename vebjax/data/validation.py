@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
+
+from vebjax.numerics.devices import memory_limit
 
 
 class VebjaxWarning(UserWarning):
@@ -36,7 +37,7 @@ def warn(message: str, category: type[VebjaxWarning] = VebjaxWarning) -> None:
 
 def require_memory(numbers: float, what: str) -> None:
     """Refuse a job that needs more float64 numbers than the machine can hold."""
-    needed, total = 8 * numbers, psutil.virtual_memory().total
+    needed, total = 8 * numbers, memory_limit()
     if needed > 0.8 * total:
         raise TooLargeError(
             f"{what} needs about {needed / 1e9:,.1f} GB of memory; this machine has {total / 1e9:.1f} GB"

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from vebjax.data import validation as check
+from vebjax.data.correlations import Correlations
 from vebjax.data.designs import Design, GramDesign, MatrixDesign
 from vebjax.data.regression import Regression, project_out
 from vebjax.fitting.choice import Part, check_method, run_method
@@ -114,7 +115,10 @@ def prepare(
             design, Y @ design.X, np.einsum("ri,ri->r", Y, Y), n - removed.root.shape[1], sigma2, usable
         )
     names = check.labels(X, "columns"), check.labels(y, "columns"), check.labels(covariates, "columns")
-    return problem, places, Layout(len(Y), batched, n, scale, design.diagonal == 0, *names, bool(intercept), removed)
+    layout = Layout(
+        len(Y), batched, n, scale, design.diagonal == 0, *names, bool(intercept), removed, design.correlations
+    )
+    return problem, places, layout
 
 
 def fit(
@@ -236,7 +240,7 @@ def fit_gram(
         search = checked_search(prior, fixed, bounds, optimizer, len(gram))
         return finish(
             fit_regression(problem, places, method, search, options),
-            Layout(len(xty), batched, n, scale, constant, *names),
+            Layout(len(xty), batched, n, scale, constant, *names, correlations=problem.design.correlations),
         )
 
 
@@ -277,7 +281,14 @@ def fit_normal_means(
         ]
 
     layout = Layout(
-        count, batched, None, np.ones(p), np.zeros(p, bool), check.labels(x, "index"), check.labels(x, "columns")
+        count,
+        batched,
+        None,
+        np.ones(p),
+        np.zeros(p, bool),
+        check.labels(x, "index"),
+        check.labels(x, "columns"),
+        correlations=Correlations.independent(p),
     )
     with precision(dtype):
         search = checked_search(prior, fixed, bounds, optimizer, p)

@@ -3,6 +3,7 @@
 import html
 import textwrap
 from collections import Counter
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -48,7 +49,19 @@ def coefficient_table(fit: "Fit", level: float | None = None) -> pd.DataFrame:
         columns |= dict(zip(("low", "high"), fit.coef_interval(level), strict=True))
     if fit.constant.any():
         columns[fit.LEFT_OUT[0]] = np.broadcast_to(fit.constant, fit.coef.shape)
-    index = pd.Index(fit.names or range(len(fit.constant)), name="name", tupleize_cols=False)
+    return _by_response(fit, fit.names or range(len(fit.constant)), columns)
+
+
+def covariate_table(fit: "Fit", estimates: np.ndarray, errors: np.ndarray) -> pd.DataFrame:
+    count = estimates.shape[1] - fit.layout.has_intercept
+    names = fit.layout.covariate_names or [f"covariate {k}" for k in range(count)]
+    return _by_response(
+        fit, ["intercept"] * fit.layout.has_intercept + names, {"estimate": estimates, "stderr": errors}
+    )
+
+
+def _by_response(fit: "Fit", names: Iterable, columns: dict[str, np.ndarray]) -> pd.DataFrame:
+    index = pd.Index(names, name="name", tupleize_cols=False)
     if fit.layout.batched:
         responses = pd.Index(fit.layout.response_names or range(fit.layout.count), name="response", tupleize_cols=False)
         index = pd.MultiIndex.from_product([responses, index])
@@ -128,6 +141,8 @@ def summarize(fit: "Fit", level: float) -> Summary:
         if fit.has_signal:
             strongest = np.lexsort((-np.abs(fit.coef), fit.lfsr.round(6)))[:_STRONGEST]
             tables["Strongest effects"] = coefficient_table(fit).iloc[strongest][list(fit.columns())]
+        if np.size(fit.covariate_coef):
+            tables["Covariates"] = fit.covariate_frame()
     if fit.constant.any():
         first = (fit.names or range(p))[np.argmax(fit.constant)]
         lines.append(

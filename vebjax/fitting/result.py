@@ -10,10 +10,11 @@ import jax
 import numpy as np
 
 from vebjax.data import validation as check
+from vebjax.data.correlations import Correlations, LiveCorrelations
 from vebjax.data.regression import Covariates
 from vebjax.fitting.choice import Part
-from vebjax.posterior.selection import CredibleSet, credible_sets, select_by_error_rate
-from vebjax.posterior.state import Posterior, normal_quantile
+from vebjax.posterior.selection import credible_sets, select_by_error_rate
+from vebjax.posterior.state import Posterior
 from vebjax.priors.base import Prior
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 Interval = tuple[Any, Any]
 _SET_DRAWS = 2000
+_LEAST_MEMBER = 0.001  # the inclusion probability below which a column adds nothing to a credible set
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,13 @@ class Layout:
     covariate_names: list | None = None
     has_intercept: bool = False
     covariates: Covariates | None = None
+    correlations: Correlations | LiveCorrelations | None = None
+
+
+def _places(names: list, given: list) -> list[int | None]:
+    """Where each name stands among those given. A file keeps labels such as dates as text, so text matches too."""
+    place = {str(label): j for j, label in enumerate(given)} | {label: j for j, label in enumerate(given)}
+    return [place.get(name) for name in names]
 
 
 class Explained(NamedTuple):
@@ -208,11 +217,13 @@ class Fit:
     def _matrix(self, name: str, values: Any, names: list | None, width: int) -> np.ndarray:
         """Rows over known columns. Those of a DataFrame are matched by name."""
         if names is not None and (given := check.labels(values, "columns")) is not None and given != names:
-            if missing := [column for column in names if column not in set(given)]:
+            places = _places(names, given)
+            if missing := [column for column, place in zip(names, places, strict=True) if place is None]:
                 raise ValueError(f"{name} lacks {len(missing)} of the fitted columns, the first being {missing[0]!r}")
-            values = values[names]
-        elif names is not None and np.ndim(values) == 1 and set(check.labels(values, "index") or ()) == set(names):
-            values = values.loc[names]
+            values = values.iloc[:, places]
+        elif names is not None and np.ndim(values) == 1 and (given := check.labels(values, "index")) is not None:
+            places = _places(names, given)
+            values = values if None in places or len(given) != len(names) else values.iloc[places]
         matrix = check.finite(name, values, (1, 2))
         check.same_length(name, matrix.shape[-1], "the fit", width, "columns")
         return matrix
@@ -242,6 +253,23 @@ class Fit:
     def covariate_coef(self) -> np.ndarray:
         return self._shaped(self._unshrunk[:, self.layout.has_intercept :])
 
+    def covariate_frame(self) -> "pd.DataFrame":
+        """The `estimate` and `stderr` of the intercept and each covariate, allowing for the uncertainty in β."""
+        from vebjax.fitting.report import covariate_table
+
+        errors = np.zeros((self.layout.count, 0))
+        if (removed := self.layout.covariates) is not None and len(removed.on_X):
+            errors = np.sqrt(self._variance(removed.on_X, np.sum(removed.root**2, axis=1)))
+        return covariate_table(self, self._unshrunk, errors)
+
+    def _variance(self, q: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """(problems, m): the variance of each row of q times β, plus so many times σ²."""
+
+        def variance(fit: Posterior) -> np.ndarray:
+            return fit.projection_variance(q * self._to_input_units, True) + np.outer(np.asarray(fit.sigma2), noise)
+
+        return self._stack(variance)
+
     def _new_rows(self, X: Any, covariates: Any) -> tuple[np.ndarray, np.ndarray]:
         X = np.atleast_2d(self._rows("X", X))
         Z = np.ones((len(X), int(self.layout.has_intercept)))
@@ -270,13 +298,9 @@ class Fit:
         leverage = np.zeros(len(X))
         if (removed := self.layout.covariates) is not None:
             X, leverage = X - Z @ removed.on_X, np.sum((Z @ removed.root) ** 2, axis=1)
-
-        def variance(fit: Posterior) -> np.ndarray:
-            return fit.projection_variance(X * self._to_input_units, True) + np.outer(
-                np.asarray(fit.sigma2), leverage + noise
-            )
-
-        half = normal_quantile(check.probability("level", level)) * np.sqrt(self._gather(variance))
+        level = check.probability("level", level)
+        widths = self._stack(lambda fit: fit.predictive_quantile(level))
+        half = self._shaped(widths[:, None] * np.sqrt(self._variance(X, leverage + noise)))
         return centre - half, centre + half
 
     def variance_explained(self, level: float = 0.95) -> Explained:
@@ -315,9 +339,24 @@ class Fit:
             result[label] = self._shaped(active[..., [place.get(c, c) for c in columns]].any(axis=2).mean(axis=1))
         return result
 
-    def credible_sets(self, level: float = 0.95) -> list[CredibleSet] | list[list[CredibleSet]]:
-        """Disjoint sets of interchangeable columns, each holding an effect with probability `level`."""
-        sets = [credible_sets(active, check.probability("level", level)) for active in self._active_draws()]
+    def _set_candidates(self) -> np.ndarray:
+        """Which columns could be in a credible set of some problem."""
+        if self.pip is None:
+            return np.zeros(len(self.constant), bool)
+        return np.any(np.atleast_2d(self.pip) > _LEAST_MEMBER, axis=0)
+
+    def credible_sets(self, level: float = 0.95, min_purity: float = 0.5) -> Any:
+        """Disjoint sets of interchangeable columns, each holding an effect with probability `level`.
+
+        Any two members correlate at |r| ≥ `min_purity`. Returns a list of `CredibleSet`, or after a batch one for each.
+        """
+        if not 0 <= min_purity <= 1:
+            raise ValueError(f"min_purity must lie between 0 and 1, got {min_purity}")
+        level, active, table = check.probability("level", level), self._active_draws(), None
+        if self.layout.correlations is not None:
+            candidates = self._set_candidates()
+            table, active = self.layout.correlations.table(candidates, min_purity), active & candidates
+        sets = [credible_sets(draws, level, table, min_purity) for draws in active]
         return sets if self.layout.batched else sets[0]
 
     def columns(self) -> dict[str, np.ndarray]:
@@ -348,6 +387,14 @@ class Fit:
         from vebjax.storage import save
 
         save(self, path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The fields, with what credible sets need in place of the design."""
+        state = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        if self.layout.correlations is not None:
+            table = self.layout.correlations.table(self._set_candidates())
+            state["layout"] = dataclasses.replace(self.layout, correlations=table)
+        return state
 
     def __repr__(self) -> str:
         if self.layout.batched:

@@ -109,7 +109,8 @@ class SparseFit(Fit):
         return type(summary)(
             summary.heading,
             lines,
-            {"Prior": summary.tables["Prior"]} | {name: rows for name, rows in tables.items() if len(rows)},
+            {name: rows for name, rows in summary.tables.items() if name != "Strongest effects"}
+            | {name: rows for name, rows in tables.items() if len(rows)},
         )
 
     def plot(self, response: int = 0) -> Any:

@@ -1,24 +1,26 @@
 """`fit_summary`: marginal effects and LD in place of X and y."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
 from vebjax.data import validation as check
+from vebjax.data.correlations import LiveCorrelations
 from vebjax.data.designs import BlockDesign, GramDesign
 from vebjax.data.linkage import Repair, repair
 from vebjax.data.progress import progress_bar
 from vebjax.data.regression import Regression
 from vebjax.fitting.choice import check_method
 from vebjax.fitting.entry import PriorLike, checked_options, checked_search, finish, fit_regression
-from vebjax.fitting.result import Fit, Layout
+from vebjax.fitting.result import Fit, Interval, Layout
 from vebjax.fitting.shards import fit_shards
 from vebjax.numerics.batching import in_parallel
 from vebjax.numerics.devices import serial_blas
 from vebjax.numerics.precision import precision
+from vebjax.posterior.state import normal_quantile
 from vebjax.priors.base import Fixed
 from vebjax.priors.search import Bounds
 from vebjax.priors.spike_slab import SpikeSlab
@@ -26,6 +28,7 @@ from vebjax.priors.spike_slab import SpikeSlab
 SHARD_ENTRIES = 2**27  # of LD, held at once
 _WAITING_ENTRIES = 2**24
 _NAMED = 10
+_ROWS_FOR_SPREAD = 30  # which give even one column's SD to within 13%
 
 
 @dataclasses.dataclass(repr=False, eq=False, kw_only=True)
@@ -40,6 +43,33 @@ class SummaryFit(Fit):
     set_aside: np.ndarray
     shrinkage: np.ndarray
     inflation: np.ndarray
+    column_sd: np.ndarray | None = None  # each column's SD over the trait's; None where both are 1
+
+    def predict_interval(
+        self, X: Any, level: float = 0.95, covariates: Any = None, noise: bool = True, trait_sd: float | None = None
+    ) -> Interval:
+        """An interval for a new, centred y at each row of X, (m, p), or with `noise=False` for its mean.
+
+        Summary statistics fix only the ratio of each column's SD to the trait's. So `trait_sd` is by default found from
+        the spread of X, whose rows must then be a sample from the study's population.
+        """
+        centre, (X, _) = self.predict(X, covariates), self._new_rows(X, covariates)
+        variance = self._variance(X, np.zeros(len(X)))[0]
+        if noise:
+            unexplained = min(self.sigma2, max(1 - self.variance_explained().estimate, 0))
+            unit = self._trait_sd(X) if trait_sd is None else check.positive("trait_sd", trait_sd, (0,))
+            variance = variance + unexplained * unit**2
+        half = normal_quantile(check.probability("level", level)) * np.sqrt(variance)
+        return centre - half, centre + half
+
+    def _trait_sd(self, X: np.ndarray) -> float:
+        if self.column_sd is None:
+            return 1.0
+        if len(X) < _ROWS_FOR_SPREAD:
+            raise ValueError(
+                f"summary statistics do not hold the trait's SD: give trait_sd=, or at least {_ROWS_FOR_SPREAD} rows"
+            )
+        return float(np.sqrt(np.mean(X.var(axis=0, ddof=1) / self.column_sd**2)))
 
 
 def liability_factor(prevalence: float, case_fraction: float) -> float:
@@ -181,6 +211,9 @@ def fit_summary(
         factors = None if fits_noise else factors
         return Regression(design, products[None], np.array([total]), total, noise, np.array([k]), factors)
 
+    def strips() -> Iterator[tuple[int, int, np.ndarray]]:
+        return ((edges[b], edges[b], _block(ld, b)) for b in range(len(ld)))
+
     with precision(dtype):
         search = checked_search(prior, fixed, bounds, optimizer, p)
         if count == 1:
@@ -193,10 +226,11 @@ def fit_summary(
             parts = [(np.arange(1), fit_shards(load, places, method, search, options))]
     result = finish(
         parts,
-        Layout(1, False, total + 1, scale, ~kept, names),
+        Layout(1, False, total + 1, scale, ~kept, names, correlations=LiveCorrelations(strips, np.ones(p))),
         SummaryFit,
         notes=_notes(repairs, names or range(p), standardize or se is None, fits_noise, ld_n),
         set_aside=~kept,
+        column_sd=None if se is None else lengths * scale / np.sqrt(sizes - 1),
         shrinkage=np.array([each.shrinkage for each in repairs]),
         inflation=np.array([each.inflation for each in repairs]),
     )

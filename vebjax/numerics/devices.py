@@ -6,11 +6,17 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
+import numpy as np
+import psutil
 from threadpoolctl import ThreadpoolController
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_SMALL_ACCELERATOR = 2**32  # bytes, assumed where the allocator keeps no statistics
+# Where each version of Linux's control groups keeps its limit, by the controller's name.
+_CGROUP_LIMITS = {"": ("sys/fs/cgroup", "memory.max"), "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes")}
 _LIMITING = threading.RLock()
 _SWEEPS_A_CORE = 32  # problems at once, from which an accelerator sweeps faster than the host's cores
 
@@ -40,8 +46,38 @@ def all_devices() -> list[jax.Device]:
     return [chosen] if isinstance(chosen, jax.Device) else jax.devices(chosen)
 
 
+@functools.cache
+def _least_of_all_processes(what: str, value: int) -> int:
+    """`what` keeps two numbers apart that happen to be equal on one host alone."""
+    from jax.experimental.multihost_utils import process_allgather
+
+    return int(process_allgather(np.float32(value)).min())
+
+
+def agreed(what: str, value: int) -> int:
+    """The least of a number over the processes that compute together, which must all cut their work alike."""
+    is_shared = any(device.process_index != jax.process_index() for device in all_devices())
+    return _least_of_all_processes(what, value) if is_shared else value
+
+
 def accelerator_bytes() -> int:
-    return local_device().memory_stats()["bytes_limit"]
+    statistics = local_device().memory_stats() or {}
+    return agreed("memory", statistics.get("bytes_limit") or _SMALL_ACCELERATOR)
+
+
+@functools.cache
+def memory_limit(root: Path = Path("/")) -> int:
+    """The host's memory in bytes, or less if a container or a job scheduler allows less."""
+    limits, listing = [psutil.virtual_memory().total], root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers in _CGROUP_LIMITS:
+            mount, name = _CGROUP_LIMITS[controllers]
+            own = Path(group.lstrip("/"))
+            files = (root / mount / folder / name for folder in (own, *own.parents))
+            texts = (file.read_text().strip() for file in files if os.access(file, os.R_OK))
+            limits += [int(text) for text in texts if text.isdigit()]
+    return min(limits)
 
 
 def host() -> jax.Device:
@@ -68,4 +104,6 @@ def serial_blas(is_small: bool = True) -> Iterator[None]:
 
 def for_sweeps(count: int) -> contextlib.AbstractContextManager:
     """A sweep is a long chain of tiny steps, so a few of them run far faster on the host."""
-    return contextlib.nullcontext() if on_cpu() or count >= _SWEEPS_A_CORE * CORES else jax.default_device(host())
+    if on_cpu() or count >= _SWEEPS_A_CORE * agreed("cores", CORES):
+        return contextlib.nullcontext()
+    return jax.default_device(host())

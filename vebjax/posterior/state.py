@@ -160,6 +160,16 @@ class Posterior:
             plugin = np.stack([np.sum(each**2, axis=1) for each in rooted])
         return plugin + np.sum((self.loadings.value @ q.T) ** 2, axis=1) if adjusted else plugin
 
+    def predictive_quantile(self, level: float) -> np.ndarray:
+        """(problems,): the half-width of a central interval in SDs. Draws of σ² show how much heavier than normal."""
+        if self.draws is None:
+            return np.full(len(self), normal_quantile(level))
+        from scipy.special import stdtrit
+
+        # The log of a chi-square on ν degrees of freedom has a variance of about 2/(ν − 1).
+        freedom = 1 + 2 / np.maximum(np.var(np.log(self.draws.sigma2), axis=1), 1e-12)
+        return stdtrit(freedom, (1 + level) / 2)
+
     def interval(self, q: np.ndarray, level: float, adjusted: bool) -> np.ndarray:
         """(problems, 2, m)."""
         centre = self.moments.value.mean @ q.T

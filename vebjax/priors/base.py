@@ -44,7 +44,7 @@ class Prior:
     CONSTRAINTS: ClassVar[dict[str, Constraint]]
     ALWAYS_FIXED: ClassVar[tuple[str, ...]] = ()
     DEFAULT_BOUNDS: ClassVar[dict[str, tuple[float, float]]] = {}
-    IS_SYMMETRIC: ClassVar[bool] = True  # about zero, whatever the parameters
+    IS_SYMMETRIC: ClassVar[bool] = False  # about zero, whatever the parameters: swaps then skip the prior's ratio
 
     def __post_init__(self) -> None:
         for name, value in self.parameters().items():

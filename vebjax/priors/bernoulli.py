@@ -17,7 +17,6 @@ class Bernoulli(Prior):
 
     prob: Array
     CONSTRAINTS = {"prob": PROBABILITY}
-    IS_SYMMETRIC = False
 
     def law(self) -> Mixture:
         return Mixture((1 - self.prob, Zero()), (self.prob, Atom(1.0)))

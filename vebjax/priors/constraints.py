@@ -83,6 +83,8 @@ _NAMED = {
     "location": LOCATION,
     "scale": SCALE,
 }
+# Pairs, and the classes of numpyro's constraints that put each entry in a range of its own.
+_RANGES = {"tuple", "list", "_Real", "_Interval", "_GreaterThan", "_LessThan", "_SoftplusPositive", "_Circular"}
 
 
 def interval_of(description: Any) -> tuple[Any, Any]:
@@ -104,8 +106,14 @@ def as_constraint(description: Any) -> Constraint:
     low, high = (float(end) for end in interval_of(description))
     if isinstance(description, str):
         return _NAMED[description]
-    if "simplex" in type(description).__name__.lower():
+    kinds = {kind.__name__ for kind in type(getattr(description, "base_constraint", description)).__mro__}
+    if "_Simplex" in kinds:
         return SIMPLEX
-    if math.isfinite(low) and not math.isfinite(high):
+    if not kinds & _RANGES:
+        raise ValueError(
+            f"the constraint {description} is not a range or a simplex: rewrite the parameter in terms that are, such "
+            "as positive increments for an ordered vector"
+        )
+    if math.isfinite(low) and not math.isfinite(high) and "_GreaterThanEq" not in kinds:
         return Constraint("log", low, open_below=True)
     return Constraint("linear", low, high)

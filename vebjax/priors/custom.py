@@ -30,7 +30,6 @@ class Named(Prior):
     values: tuple[Array, ...]
     declared: tuple[tuple[str, Constraint], ...] = dataclasses.field(metadata=STATIC)
     function: Callable = dataclasses.field(metadata=STATIC)
-    IS_SYMMETRIC = False
 
     @property
     def constraints(self) -> dict[str, Constraint]:

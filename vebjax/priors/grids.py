@@ -48,6 +48,7 @@ class ScaleMixture(Grid):
     scales: Array
     CONSTRAINTS = {"weights": SIMPLEX, "scales": MAGNITUDE.vector()}
     ALWAYS_FIXED = ("scales",)
+    IS_SYMMETRIC = True
 
     def law(self) -> Mixture:
         return Mixture((self.weights, Gaussian(0.0, self.scales**2)))
@@ -71,7 +72,6 @@ class Discrete(Grid):
     points: Array
     CONSTRAINTS = {"weights": SIMPLEX, "points": LOCATION.vector()}
     ALWAYS_FIXED = ("points",)
-    IS_SYMMETRIC = False
 
     def law(self) -> Mixture:
         return Mixture((self.weights, Atom(self.points)))

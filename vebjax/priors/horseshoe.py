@@ -20,6 +20,7 @@ class Horseshoe(Integrated):
 
     scale: Array
     CONSTRAINTS = {"scale": SCALE}
+    IS_SYMMETRIC = True
 
     def law(self) -> Mixture:
         constant = jnp.log(self.scale) + math.log(2 * math.pi**3) / 2

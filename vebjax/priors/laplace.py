@@ -23,7 +23,6 @@ class Laplace(Prior):
     loc: Array
     scale: Array
     CONSTRAINTS = {"loc": LOCATION, "scale": SCALE}
-    IS_SYMMETRIC = False
 
     def law(self) -> Mixture:
         return Mixture(*_sides(1.0, self.loc, self.scale))
@@ -40,6 +39,7 @@ class SpikeLaplace(Prior):
     null_weight: Array
     scale: Array
     CONSTRAINTS = {"null_weight": PROBABILITY, "scale": SCALE}
+    IS_SYMMETRIC = True
 
     def law(self) -> Mixture:
         return Mixture((self.null_weight, Zero()), *_sides(1 - self.null_weight, 0.0, self.scale))

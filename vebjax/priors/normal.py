@@ -18,7 +18,6 @@ class Normal(Prior):
     mean: Array
     scale: Array
     CONSTRAINTS = {"mean": LOCATION, "scale": SCALE}
-    IS_SYMMETRIC = False
 
     def law(self) -> Mixture:
         return Mixture((1.0, Gaussian(self.mean, self.scale**2)))

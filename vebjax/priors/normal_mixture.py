@@ -20,7 +20,6 @@ class NormalMixture(Prior):
     means: Array
     scales: Array
     CONSTRAINTS = {"weights": SIMPLEX, "means": LOCATION.vector(), "scales": SCALE.vector()}
-    IS_SYMMETRIC = False
 
     def law(self) -> Mixture:
         return normal_mixture(self.weights, self.means, self.scales)

@@ -25,6 +25,7 @@ class SpikeSlab(Prior):
     null_weight: Array
     scale: Array
     CONSTRAINTS = {"null_weight": PROBABILITY, "scale": SCALE}
+    IS_SYMMETRIC = True
 
     def law(self) -> Mixture:
         return Mixture((self.null_weight, Zero()), (1 - self.null_weight, Gaussian(0.0, self.scale**2)))

@@ -44,7 +44,6 @@ class StudentT(Integrated):
     scale: Array
     CONSTRAINTS = {"df": POSITIVE, "loc": LOCATION, "scale": SCALE}
     DEFAULT_BOUNDS = {"df": (0.3, 1000.0)}
-    IS_SYMMETRIC = False
 
     def law(self) -> Mixture:
         return _law(self.df, self.loc, self.scale, self.rule)
@@ -65,7 +64,6 @@ class Cauchy(Integrated):
     loc: Array
     scale: Array
     CONSTRAINTS = {"loc": LOCATION, "scale": SCALE}
-    IS_SYMMETRIC = False
 
     def law(self) -> Mixture:
         return _law(1.0, self.loc, self.scale, self.rule)

@@ -18,6 +18,7 @@ class SymmetricMixture(Prior):
     mean: Array
     scale: Array
     CONSTRAINTS = {"mean": MAGNITUDE, "scale": SCALE}
+    IS_SYMMETRIC = True
 
     def law(self) -> Mixture:
         return Mixture((0.5, Gaussian(self.mean, self.scale**2)), (0.5, Gaussian(-self.mean, self.scale**2)))

@@ -56,11 +56,12 @@ def remembered(folder: str | os.PathLike | None, name: str, compute: Callable[[]
     path = Path(folder, f"{name}.npz")
     if _for_every_process(path.exists()):
         with np.load(path) as saved:
-            return dict(saved)
+            # Under NumPy 2.0, release 0.1.0 wrote this option as a column.
+            return {name: saved[name] for name in saved if name != "allow_pickle"}
     columns = compute()
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as (draft,):
-        np.savez(draft, allow_pickle=False, **columns)
+        np.savez(draft, **columns)  # type: ignore[arg-type]
     return columns
 
 

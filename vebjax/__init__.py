@@ -13,6 +13,7 @@ from vebjax.fitting.summary import SummaryFit, fit_summary, liability_factor
 from vebjax.laws.quadrature import GaussHermite, GaussLegendre
 from vebjax.methods.debiased import estimate_debiased
 from vebjax.methods.fixed_point import Approximation
+from vebjax.methods.langevin import Langevin
 from vebjax.methods.mean_field import elbo, estimate_mean_field
 from vebjax.methods.solver import Solution, estimate
 from vebjax.methods.tap import estimate_tap
@@ -45,6 +46,7 @@ __all__ = [
     "GaussHermite",
     "GaussLegendre",
     "Horseshoe",
+    "Langevin",
     "Laplace",
     "Normal",
     "NormalMixture",

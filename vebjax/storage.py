@@ -18,7 +18,7 @@ from vebjax.laws.quadrature import GaussHermite, GaussLegendre
 from vebjax.numerics.precision import Later
 from vebjax.numerics.pytrees import pytree
 from vebjax.posterior.marginals import Marginals, Moments
-from vebjax.posterior.state import Coupled, Draws, Posterior, Profile
+from vebjax.posterior.state import Averaged, Coupled, Draws, Posterior, Profile
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import Constraint
 from vebjax.priors.custom import Named
@@ -60,6 +60,7 @@ _RECORDS = (
     Posterior,
     Marginals,
     Moments,
+    Averaged,
     Coupled,
     Draws,
     Profile,

@@ -17,7 +17,6 @@ from vebjax.numerics.arrays import Array
 _PROBES = 32
 _NEIGHBOURS = 6
 _NEAR = 0.5  # the least correlation at which two columns are offered swaps
-_SPECTRUM_SIZE = 8000
 _CACHED_COLUMNS = 300  # up to which XᵀX fits a core's own cache
 _STRIP = 2**22  # entries of XᵀX held at once while looking for neighbours
 
@@ -63,8 +62,9 @@ class Design:
         raise NotImplementedError
 
     @property
-    def has_cheap_spectrum(self) -> bool:
-        return self.p <= _SPECTRUM_SIZE
+    def spectrum_size(self) -> int:
+        """The side of the matrix that `spectrum` must decompose."""
+        return self.p
 
     def times(self, vectors: np.ndarray) -> np.ndarray:
         """Each row of `vectors` multiplied by XᵀX."""
@@ -194,8 +194,8 @@ class MatrixDesign(Design):
         return self.X.T @ self.X
 
     @property
-    def has_cheap_spectrum(self) -> bool:
-        return min(self.X.shape) <= _SPECTRUM_SIZE
+    def spectrum_size(self) -> int:
+        return min(self.X.shape)
 
     def _prefers_gram(self, passes: float) -> bool:
         # Forming XᵀX runs about as fast as p/100 passes over X, which wait on memory.
@@ -289,11 +289,6 @@ class BlockDesign(Design):
         return np.concatenate(
             [piece @ block for piece, block in zip(pieces, self.blocks, strict=True)], -1, dtype=float
         )
-
-    def eigen(self, vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        pieces = zip(self.blocks, np.split(vector, self.starts[1:]), strict=True)
-        values, along = zip(*(GramDesign(block.astype(float)).eigen(piece) for block, piece in pieces), strict=True)
-        return np.concatenate(values), np.concatenate(along)
 
     def strips(self) -> Iterator[tuple[int, int, np.ndarray]]:
         return zip(self.starts, self.starts, self.blocks, strict=True)

@@ -13,8 +13,9 @@ from vebjax.data.operators import Response
 from vebjax.data.regression import Regression
 from vebjax.fitting.diagnostics import chains_agree, mixing
 from vebjax.fitting.options import Options
-from vebjax.methods.gibbs import Chain, Draw, Layouts, Span, Start, most_draws, run_chain
+from vebjax.methods.gibbs import Chain, Draw, Layouts, Span, most_draws, run_chain
 from vebjax.methods.hyperprior import Hyperprior
+from vebjax.methods.starts import Start
 from vebjax.numerics.arrays import Array, rows
 from vebjax.numerics.batching import run_batch
 from vebjax.posterior.state import seeds
@@ -59,9 +60,9 @@ class Chains:
 
     def __post_init__(self) -> None:
         problem, count = self.problem, self.options.chains
-        first = Chain(0 * problem.xty, None, problem.null_variance, self.starts.z)
-        each = self.starts.parameters, self.units, problem.responses, first
-        *self.constants, self.state = jax.tree.map(lambda x: np.repeat(x[:, None], count, axis=1), each)
+        each = self.starts.parameters, self.units, problem.responses, problem.null_variance
+        *self.constants, sigma2 = jax.tree.map(lambda x: np.repeat(x[:, None], count, axis=1), each)
+        self.state = Chain(self.starts.beta.astype(float), None, sigma2, self.starts.z.copy())
         self.seeds = np.stack([seeds(self.options.seed, problem.streams, 2 + c) for c in range(count)], axis=1)
         self.active, self.iterations, self.thinning, self.filled = np.arange(len(problem)), 0, 2, 0
         self.record: Any = None
@@ -86,26 +87,32 @@ class Chains:
     def _room_for(self, draws: np.ndarray) -> np.ndarray:
         return np.empty((*self.seeds.shape[:2], 3 * self.lengths.least, *draws.shape[3:]), draws.dtype)
 
+    def _is_spent(self) -> bool:
+        """Whether one more draw would pass the limit. A full record doubles the thinning first."""
+        thinning = self.thinning * (2 if self.filled == 3 * self.lengths.least else 1)
+        return self.iterations + thinning > self.lengths.most
+
     def _run_to(self, iterations: int, bar: tqdm) -> None:
-        while self.iterations < iterations:
+        while self.iterations < iterations and not self._is_spent():
             if self.filled == 3 * self.lengths.least:
                 self.filled, self.thinning = self.filled // 2, 2 * self.thinning
                 for table in jax.tree.leaves(self.record):
                     table[self.active, :, : self.filled] = table[self.active, :, 1::2]
             wanted = -((self.iterations - iterations) // self.thinning)
-            draws = min(wanted, 3 * self.lengths.least - self.filled, most_draws(self.problem.design.p))
+            allowed = (self.lengths.most - self.iterations) // self.thinning
+            draws = min(wanted, allowed, 3 * self.lengths.least - self.filled, most_draws(self.problem.design.p))
             self._run(draws, self.thinning)
             self.filled += draws
             bar.update(draws * self.thinning * len(self.active) * self.options.chains)
 
     def run(self, kept: int, bar: tqdm) -> list[Outcome]:
         """Each problem's `kept` draws."""
-        (warm_up, least, most), search, outcomes = self.lengths, self.hyper.search, {}
+        (warm_up, least, _), search, outcomes = self.lengths, self.hyper.search, {}
         # Mixture components can trade places without changing the law, so only scalar parameters are watched.
         watched = np.flatnonzero(search.where(lambda c: c.rank == 0) if self.hyper.walks else [])
         self._run(1, warm_up)
         while len(self.active):
-            self._run_to(min(max(warm_up + 2 * least, int(1.15 * self.iterations)), max(most, warm_up + 16)), bar)
+            self._run_to(max(warm_up + 2 * least, int(1.15 * self.iterations)), bar)
             # A run that had to be extended may have started badly, so its first fifth is left out.
             window = rows(self.record, np.s_[:, :, min(self.filled // 5, max(self.filled - least, 0)) : self.filled])
             scalars = rows(window._replace(beta=None, t=None, parameters=None), self.active)
@@ -114,7 +121,7 @@ class Chains:
             for k, r in enumerate(self.active.tolist()):
                 draws = rows(window, r)
                 converged = bool(has_mixed[k] and chains_agree(draws, self.problem.design))
-                if converged or self.iterations >= most:
+                if converged or self._is_spent():
                     picks = np.linspace(0, draws.sigma2.size - 1, kept).round().astype(int)
                     spaced = rows(draws, np.unravel_index(picks, draws.sigma2.shape))
                     outcomes[r] = Outcome(spaced, r_hat[k], size[k], converged, self.iterations)

@@ -1,5 +1,6 @@
 """Run a method by name, or choose one for each response."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -11,6 +12,7 @@ from vebjax.fitting.iterative import fit_mean_field, fit_tap
 from vebjax.fitting.options import Options
 from vebjax.fitting.plugin import fit_debiased, fit_langevin, fit_moments, fit_veb
 from vebjax.fitting.sampling import fit_gibbs
+from vebjax.methods.langevin import Langevin
 from vebjax.posterior.state import Posterior
 from vebjax.priors.search import Search
 
@@ -29,8 +31,20 @@ METHODS: dict[str, Method] = {
 }
 
 
-def check_method(method: str) -> None:
-    if method != "auto" and method not in METHODS:
+# These are the paper's estimators and baselines, which are given as they are: nothing is freed or averaged over.
+_AS_PUBLISHED = ("veb", "debiased", "moments", "langevin")
+
+
+def is_as_published(method: str | Langevin) -> bool:
+    return isinstance(method, Langevin) or method in _AS_PUBLISHED
+
+
+def method_named(method: str | Langevin) -> Method:
+    return functools.partial(fit_langevin, settings=method) if isinstance(method, Langevin) else METHODS[method]
+
+
+def check_method(method: str | Langevin) -> None:
+    if method != "auto" and method not in METHODS and not isinstance(method, Langevin):
         raise ValueError(f"unknown method {method!r}: choose auto or one of {', '.join(METHODS)}")
 
 
@@ -61,6 +75,7 @@ def _automatic(problem: Regression, search: Search, options: Options) -> list[Pa
         if (places := np.flatnonzero(which)).size:
             some = problem if which.all() else problem[places]
             fit = method(some, search, options)
+            fit.allow_for_prior()
             fit.reason, passed = reason, check(some, fit)
             waiting[places[passed]] = False
             if passed.any():
@@ -69,7 +84,7 @@ def _automatic(problem: Regression, search: Search, options: Options) -> list[Pa
     def is_unbiased(some: Regression, fit: Posterior) -> np.ndarray:
         return fit.converged & (regime.predicted_bias(some, fit).distance <= regime.BIAS)
 
-    if problem.sigma2 is not None or problem.n > 2 * problem.design.p:
+    if problem.sigma2 is not None or problem.n > problem.design.p + max(problem.design.p, regime.NOISE_FREEDOM):
         sigma2 = problem.least_squares_variance() if problem.sigma2 is None else problem.sigma2
         reason = "the columns are nearly orthogonal at this strength of signal, so the paper's theory holds"
         attempt(fit_veb, regime.fields_are_clean(problem, sigma2), reason, is_unbiased)
@@ -92,8 +107,10 @@ def run_method(
 ) -> list[Part]:
     if method == "auto":
         return _automatic(problem, search, options)
-    fit = METHODS[method](problem, search, options)
+    fit = method_named(method)(problem, search, options)
     fit.reason = "it was asked for"
+    if not is_as_published(method):
+        fit.allow_for_prior()
     if method == "veb" and check_regime:
         _warn_outside_regime(problem, fit)
     return [(np.arange(len(problem)), fit)]

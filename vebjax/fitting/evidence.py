@@ -9,6 +9,7 @@ from vebjax.priors.search import Search
 # Log-likelihood units, set so that about 2% of pure-noise problems pass. A free location is one more way to pass.
 _THRESHOLD, _FOR_LOCATION = 2.5, 1.5
 _CLEAR_ENERGY = 20.0
+_SMALL_RANK = 256  # up to which an eigendecomposition takes less time than the shortest run of the sampler
 
 
 def beats_null(search: Search, gain: np.ndarray) -> np.ndarray:
@@ -36,9 +37,24 @@ def _one_effect(problem: Regression) -> float:
 
 def _all_effects(problem: Regression) -> float:
     """Against normal effects in every column, of the best size."""
+    if problem.design.spectrum_size > _SMALL_RANK:
+        return _all_effects_by_score(problem)
     values, along = problem.design.eigen(problem.xty[0])
     ratios = np.geomspace(1e-3, 1e3, 40)[:, None] * values / values.mean()
     return float(_gain(problem, np.log1p(ratios).sum(1), ratios / (1 + ratios) @ (along**2 / values)).max())
+
+
+def _all_effects_by_score(problem: Regression) -> float:
+    """The same to first order in the size, with no factorisation: Σz² against a chi-square with its two moments."""
+    columns = np.count_nonzero(problem.design.diagonal)
+    half_variance = columns + problem.design.coupling.correlation_square.sum()
+    if problem.sigma2 is None:
+        # Dividing by yᵀy takes out the part of the variance that all columns share.
+        half_variance = max(half_variance - columns**2 / problem.n, half_variance / problem.n)
+    spread = 2 * half_variance / (9 * columns**2)
+    ratio = problem.totals[1][0] / problem.null_variance[0] / columns
+    deviate = (np.cbrt(ratio) - 1 + spread) / np.sqrt(spread)  # Wilson and Hilferty's normal approximation
+    return max(deviate, 0) ** 2 / 2
 
 
 def has_any_signal(search: Search, problem: Regression, energies: np.ndarray | None = None) -> np.ndarray:

@@ -39,7 +39,7 @@ def fit_independent(search: Search, t: np.ndarray, d: np.ndarray, null: np.ndarr
     """`null` is log p(data | β = 0)."""
     parameters, converged, steps, gain = solve_all(search, t, d)
     uncertainty = Uncertainty(Estimates(search, parameters, t, d), options.sandwich)
-    return Posterior(
+    posterior = Posterior(
         "exact",
         search,
         parameters,
@@ -54,3 +54,5 @@ def fit_independent(search: Search, t: np.ndarray, d: np.ndarray, null: np.ndarr
         profile=uncertainty.profile(),
         reason="the observations are independent, so the likelihood is exact",
     )
+    posterior.allow_for_prior()
+    return posterior

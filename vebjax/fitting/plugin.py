@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from vebjax.fitting.iterative import explained_draws, fit_mean_field, mean_field
 from vebjax.fitting.options import Options
 from vebjax.fitting.uncertainty import Estimates, Uncertainty
 from vebjax.methods.debiased import debias
-from vebjax.methods.langevin import diffuse
+from vebjax.methods.langevin import Eigenvalues, Langevin, run_langevin
 from vebjax.methods.likelihood import Fields
 from vebjax.methods.mean_field import MEAN_FIELD
 from vebjax.methods.moments import informative_orders, match_moments
@@ -122,15 +123,20 @@ def fit_moments(problem: Regression, search: Search, options: Options) -> Poster
     return _assemble("moments", problem, search, options, sigma2, problem.fields(sigma2), found, covariance)
 
 
-def _diffuse(search: Search, design: Operator, top: Array, response: Response, sigma2: Array, seed: Array) -> Solution:
-    return as_parameters(diffuse(search, design, top, response, sigma2, key_from(seed)))
+@functools.cache
+def _diffusing(settings: Langevin) -> Callable:
+    def run(search: Search, design: Operator, ends: Eigenvalues, response: Response, sigma2: Array, seed: Array) -> Any:
+        return as_parameters(run_langevin(settings, search, design, ends, response, sigma2, key_from(seed)))
+
+    return run
 
 
-def fit_langevin(problem: Regression, search: Search, options: Options) -> Posterior:
+def fit_langevin(problem: Regression, search: Search, options: Options, settings: Langevin = Langevin()) -> Posterior:  # noqa: B008 (immutable)
     if isinstance(search.prior, Bernoulli | Grid) or search.prior.has_null:
         raise ValueError(f"method='langevin' needs a prior with a density, but {search.prior.name} has point masses")
-    sigma2 = noise_variance(problem, search, options)
-    shared = search, problem.design.operator(), problem.design.spectrum.values.max()
+    sigma2, values = noise_variance(problem, search, options), problem.design.spectrum.values
+    least = values.min() if len(values) == problem.design.p else 0.0
+    shared = search, problem.design.operator(), Eigenvalues(least, values.max())
     each = problem.responses, sigma2, seeds(options.seed, problem.streams, 1)
-    found = run_batch(_diffuse, shared, each, _LANGEVIN_LANES)
+    found = run_batch(_diffusing(settings), shared, each, _LANGEVIN_LANES)
     return _assemble("langevin", problem, search, options, sigma2, problem.fields(sigma2), found)

@@ -18,8 +18,9 @@ from vebjax.priors.search import Search
 MEAN_INTERFERENCE, WORST_INTERFERENCE = 0.2, 1.0  # ωᵢ/dᵢ
 BIAS = 0.4  # standard errors
 OVERLAP = 0.5  # one column's squared correlations with all the others, summed
+NOISE_FREEDOM = 60  # from which σ² may be taken as known: a 95% interval is then 2% too short
 
-TAP_COLUMNS, TAP_ROWS = 150, 100
+TAP_COLUMNS, TAP_ROWS, TAP_SPECTRUM = 150, 100, 8000
 TAP_CORRELATION, TAP_EXCESS, TAP_NORMS = 0.6, 0.25, 2.0
 
 
@@ -88,4 +89,4 @@ def objection_to_tap(design: Design, n: float) -> str | None:
     excess = design.coupling.correlation_square.sum() / len(used) - len(used) / n
     if excess > TAP_EXCESS or design.nearest_correlations.max() > TAP_CORRELATION:
         return "the columns are correlated"
-    return None if design.has_cheap_spectrum else "the design is too large to decompose"
+    return None if design.spectrum_size <= TAP_SPECTRUM else "the design is too large to decompose"

@@ -44,6 +44,12 @@ class Layout:
     correlations: Correlations | LiveCorrelations | None = None
 
 
+def _is_adjusted(kind: str) -> bool:
+    if kind not in ("adjusted", "plugin"):
+        raise ValueError(f"kind must be 'adjusted' or 'plugin', got {kind!r}")
+    return kind == "adjusted"
+
+
 def _places(names: list, given: list) -> list[int | None]:
     """Where each name stands among those given. A file keeps labels such as dates as text, so text matches too."""
     place = {str(label): j for j, label in enumerate(given)} | {label: j for j, label in enumerate(given)}
@@ -179,7 +185,7 @@ class Fit:
 
     @cached_property
     def coef_sd(self) -> np.ndarray:
-        return np.sqrt(self._gather(lambda fit: fit.moments.value.var)) * self._to_input_units
+        return np.sqrt(self._gather(lambda fit: fit.adjusted_moments.var)) * self._to_input_units
 
     def _selectable(self, fit: Posterior) -> np.ndarray:
         return fit.has_signal[:, None] & ~self.layout.constant
@@ -189,7 +195,7 @@ class Fit:
         """P(β ≠ 0), or None for a prior with no atom at zero."""
         if not self.parts[0][1].prior_of(0).has_null:
             return None
-        return self._gather(lambda fit: np.clip(1 - fit.moments.value.null, 0, 1) * self._selectable(fit))
+        return self._gather(lambda fit: np.clip(1 - fit.adjusted_moments.null, 0, 1) * self._selectable(fit))
 
     @cached_property
     def lfsr(self) -> np.ndarray:
@@ -201,10 +207,10 @@ class Fit:
         errors = self.lfsr if self.pip is None else 1 - self.pip
         return select_by_error_rate(errors, check.probability("fdr", fdr)) & (errors < 1)
 
-    def coef_interval(self, level: float = 0.95) -> Interval:
-        """Central posterior quantiles of each coefficient."""
-        level = check.probability("level", level)
-        return self._ends(self._stack(lambda fit: fit.coef_interval(level)) * self._to_input_units)
+    def coef_interval(self, level: float = 0.95, kind: str = "adjusted") -> Interval:
+        """Central posterior quantiles of each coefficient. "plugin" leaves out the prior's uncertainty."""
+        level, adjusted = check.probability("level", level), _is_adjusted(kind)
+        return self._ends(self._stack(lambda fit: fit.coef_interval(level, adjusted)) * self._to_input_units)
 
     def sample(self, n_draws: int, seed: int = 0) -> np.ndarray:
         """(n_draws, p) draws of β. After `gibbs` they are the stored draws, which repeat if more are asked for."""
@@ -233,10 +239,8 @@ class Fit:
 
     def interval(self, q: Any, level: float = 0.95, kind: str = "adjusted") -> Interval:
         """An interval for qᵀβ, for q of shape (p,) or (m, p). "plugin" leaves out the prior's uncertainty."""
-        if kind not in ("adjusted", "plugin"):
-            raise ValueError(f"kind must be 'adjusted' or 'plugin', got {kind!r}")
-        q, level = self._rows("q", q), check.probability("level", level)
-        ends = self._stack(lambda fit: fit.interval(np.atleast_2d(q) * self._to_input_units, level, kind == "adjusted"))
+        q, level, adjusted = self._rows("q", q), check.probability("level", level), _is_adjusted(kind)
+        ends = self._stack(lambda fit: fit.interval(np.atleast_2d(q) * self._to_input_units, level, adjusted))
         return self._ends(ends if q.ndim == 2 else ends[..., 0])
 
     @cached_property

@@ -15,9 +15,10 @@ from vebjax.fitting.evidence import has_any_signal
 from vebjax.fitting.options import Options
 from vebjax.fitting.uncertainty import Estimates, widened
 from vebjax.methods.collapsed import is_normal_mixture
-from vebjax.methods.gibbs import Draw, Layouts, Start, first_point
+from vebjax.methods.gibbs import Draw, Layouts
 from vebjax.methods.hyperprior import Hyperprior
 from vebjax.methods.likelihood import Fields
+from vebjax.methods.starts import Start, first_points
 from vebjax.numerics.arrays import Array, rows
 from vebjax.numerics.batching import run_batch
 from vebjax.numerics.devices import chunk_size, host, serial_blas
@@ -34,8 +35,8 @@ _STORED = 2**26  # numbers kept as draws, over all responses
 _WORKING = 2**24  # numbers held by the chains that run together
 
 
-def _first_point(hyper: Hyperprior, n: Array, unit: Array, t: Array, d: Array) -> Start:
-    return first_point(dataclasses.replace(hyper, unit=unit), Fields.of(t, d), n)
+def _first_points(hyper: Hyperprior, n: Array, chains: Array, unit: Array, t: Array, d: Array) -> Start:
+    return first_points(dataclasses.replace(hyper, unit=unit), Fields.of(t, d), n, len(chains))
 
 
 def _lengths(problem: Regression, hyper: Hyperprior, options: Options) -> Lengths:
@@ -45,7 +46,8 @@ def _lengths(problem: Regression, hyper: Hyperprior, options: Options) -> Length
     # With few rows or blocks of LD an update is cheap, and θ is at its least determined.
     is_cheap = (problem.n <= _FEW_ROWS and not hyper.is_tied) or isinstance(problem.design, BlockDesign)
     updates = _MOST_UPDATES * (3 if is_cheap else 1)
-    return Lengths(int(warm_up), int(least), options.max_sweeps or int(np.clip(updates / p, 1500, 400_000)))
+    most = options.max_sweeps or int(np.clip(updates / p, 1500, 400_000))
+    return Lengths(int(min(warm_up, most // 2)), int(least), most)
 
 
 def _sample(problem: Regression, hyper: Hyperprior, options: Options) -> Outcome:
@@ -66,7 +68,8 @@ def _sample(problem: Regression, hyper: Hyperprior, options: Options) -> Outcome
         return rounded._replace(operator=jax.device_put(design.operator(), host())) if is_exact else rounded
 
     units = np.sqrt(problem.yty / design.diagonal[design.diagonal > 0].mean())
-    starts = run_batch(_first_point, (hyper, float(problem.n)), (units, *problem.fields(problem.null_variance)))
+    shared = hyper, float(problem.n), np.arange(options.chains)
+    starts = run_batch(_first_points, shared, (units, *problem.fields(problem.null_variance)))
     size, outcomes = max(chunk_size(_WORKING) // working, 1), []
     with progress_bar(options.progress, desc="gibbs", unit=" sweeps") as bar:
         for group in (slice(first, first + size) for first in range(0, count, size)):
@@ -137,7 +140,7 @@ def fit_gibbs(
         "gibbs",
         search,
         parameters,
-        sigma2=draws.sigma2.mean(axis=1) if problem.sigma2 is None else problem.sigma2,
+        sigma2=np.median(draws.sigma2, axis=1) if problem.sigma2 is None else problem.sigma2,
         converged=converged,
         steps=steps,
         log_likelihood=None,

@@ -14,7 +14,7 @@ import numpy as np
 
 from vebjax.data.progress import progress_bar
 from vebjax.data.regression import Regression
-from vebjax.fitting.choice import METHODS
+from vebjax.fitting.choice import method_named
 from vebjax.fitting.options import Options
 from vebjax.numerics.arrays import rows
 from vebjax.numerics.batching import one_per_device
@@ -117,7 +117,7 @@ def fit_shards(
 
     def over(numbers: range, search: Search, options: Options, keep: Callable, label: str) -> Any:
         def run(k: int) -> Any:
-            kept = keep(METHODS[method](load(k), search, options._replace(progress=False)))
+            kept = keep(method_named(method)(load(k), search, options._replace(progress=False)))
             gc.collect()  # a posterior refers to itself, and would hold on to its LD and draws
             return kept
 

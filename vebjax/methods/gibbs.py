@@ -8,9 +8,8 @@ an annealed importance step, accepted with odds exp Σᵢ (F(θ′; tᵢ, dᵢ) 
 coordinates backwards, so the direction is drawn at random. On an orthogonal design it sums β out entirely.
 """
 
-import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,16 +24,14 @@ from vebjax.methods.dice import Dice, roll
 from vebjax.methods.hyperprior import Hyperprior
 from vebjax.methods.likelihood import Fields, log_norms, objective
 from vebjax.methods.swaps import swap
-from vebjax.numerics.arrays import Array, choose, key_from, put, rows, take
+from vebjax.numerics.arrays import Array, choose, key_from, put, take
 from vebjax.numerics.kernels import as_one_kernel
 from vebjax.numerics.linalg import eliminate, small_cholesky
 from vebjax.numerics.pytrees import traced_once
 from vebjax.priors.base import Prior
-from vebjax.priors.sketch import Sketch
 
 _GROUPS = 128  # the proposal's shape is measured on two coordinates from each of at least so many groups
 _CLIMBS = 24  # iterations at the start that take a scoring step towards the bulk of θ's posterior
-_FIRST_EFFECTS = 0.25  # for each row, at most
 _PLAIN_PERIOD = 10  # one sweep in so many leaves θ alone, so that β keeps moving even where proposals fail
 
 
@@ -69,11 +66,6 @@ class Draw(NamedTuple):
     parameters: dict[str, Array]
     energy: Array
     residual_square: Array
-
-
-class Start(NamedTuple):
-    parameters: dict[str, Array]
-    z: Array
 
 
 def _is_grid(hyper: Hyperprior) -> bool:
@@ -179,14 +171,9 @@ def _sweep_and_move(
     return lax.cond(climbs, climb, lambda: chain)
 
 
-def _draw_weights(prior: Prior, beta: Array, key: Array) -> Array:
+def _draw_weights(prior: Any, beta: Array, key: Array) -> Array:
     """A grid has too many weights for a random walk. Given each coefficient's component they are Dirichlet."""
-    first, second = jax.random.split(key)
-    below = jnp.cumsum(prior.map(Mixture.origin, beta), axis=1)[:, :-1]
-    counts = jnp.bincount(
-        jnp.sum(below <= jax.random.uniform(first, (len(beta), 1), beta.dtype), axis=1), length=prior.cost
-    )
-    return jnp.maximum(jax.random.dirichlet(second, counts + 1 / prior.cost, dtype=beta.dtype), 1e-30)
+    return prior.draw_weights(prior.map(Mixture.origin, beta), key)
 
 
 def _local_moves(
@@ -257,21 +244,3 @@ def run_chain(
     empty = jax.tree.map(lambda leaf: jnp.zeros((most_draws(len(chain.beta)), *leaf.shape), leaf.dtype), shapes)
     chain, draws = lax.fori_loop(0, span.draws, advance, (chain, empty))
     return chain._replace(image=None), draws
-
-
-def first_point(hyper: Hyperprior, fields: Fields, n: Array) -> Start:
-    """Where chains begin: the user's values, or the best of the family's starts."""
-    prior = hyper.search.prior
-    if hyper.search.is_global:
-        starts = prior.starts(Sketch(*fields)).parameters()
-        values = lax.map(lambda start: objective(prior.replace(**start).for_sampling(), fields), starts)
-        prior = prior.replace(**rows(starts, jnp.nanargmax(values)))
-    if _is_grid(hyper):
-        return Start(prior.parameters(), 0.9 * prior.parameters()["weights"] + 0.1 / prior.cost)
-    z = dataclasses.replace(hyper, search=hyper.search.starting_at(prior)).encode(prior)
-    if hyper.search.is_global and "null_weight" in hyper.search.free:
-        # Other columns make marginal fields look dense. With about as many effects as rows the likelihood is flat in
-        # their share, and a chain that starts there needs hundreds of sweeps to find that there are few.
-        odds = jnp.maximum(len(fields.t) / (_FIRST_EFFECTS * n) - 1, 1e-6)
-        z = z.at[hyper.search.owners.index("null_weight")].max(jnp.log(odds))
-    return Start(prior.parameters(), z)

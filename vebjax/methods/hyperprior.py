@@ -11,6 +11,7 @@ from vebjax.priors.base import Prior
 from vebjax.priors.grids import Grid
 from vebjax.priors.rescaled import Rescaled
 from vebjax.priors.search import Search, Space
+from vebjax.priors.sketch import Sketch
 
 
 @pytree
@@ -77,6 +78,21 @@ class Hyperprior:
     def decode(self, z: Array) -> Prior:
         boxed, start, width = self._box()
         return self._space.decode(jnp.where(boxed, start + width * jax.nn.sigmoid(z), z - self._shear(z)))
+
+    def is_boxed(self) -> Array:
+        """Which coordinates are logits."""
+        return self._box()[0]
+
+    def strides(self, z: Array, sketch: Sketch) -> Array:
+        """For each coordinate, a step from z that makes a clearly different prior."""
+        is_location = self.search.where(lambda c: c.has_units)
+        linear = jnp.where(is_location, sketch.spread(sketch.mean) / self.unit, jnp.maximum(abs(z), 1)) / 3
+        return jnp.where(self.is_boxed() | self.search.where(lambda c: c.kind == "log"), 1, linear)
+
+    def with_scales(self, z: Array, scale: Array) -> Array:
+        """The same point, with every scale parameter set to one value."""
+        is_scale = self.search.where(lambda c: c.kind == "log" and c.has_units)
+        return jnp.where(is_scale, jnp.log(scale / self.unit) + self._shear(z), z)
 
     def tied_variance(self, z: Array) -> Array:
         return (self.unit * jnp.exp(z[-1])) ** 2

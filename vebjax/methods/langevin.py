@@ -1,4 +1,12 @@
-"""Adaptive Langevin dynamics: β diffuses in its posterior while θ follows the prior's score."""
+"""Adaptive Langevin dynamics: β diffuses in its posterior while θ follows the prior's score.
+
+With step η, β ← β + η(w − Λβ + ∂ℓ/∂β) + √(2η)·ξ and θ ← θ + η·meanᵢ ∇ℓ(θ; βᵢ), in units where a typical column's
+precision is 1. It is the baseline of Section 5 of the main paper (arXiv 2601.16842).
+"""
+
+import dataclasses
+import numbers
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,46 +18,139 @@ from vebjax.numerics.arrays import Array, rows
 from vebjax.priors.search import Search
 from vebjax.priors.sketch import Sketch
 
-STEPS, RATE = 4000, 0.01  # the paper's, for a design with d = 1
+_PAPER_STEPS = 4000
+_SEGMENTS = 16  # of the shortest run; θ's path is kept as its mean over each
+_MOST_SEGMENTS = 64 * _SEGMENTS
+_DRIFT = 0.5  # standard errors that θ may still move between the last two quarters of its path
+_RELAXATIONS = 3  # of β's slowest direction, after which 5% of its distance from equilibrium is left
 
 
-def diffuse(search: Search, design: Operator, top: Array, response: Response, sigma2: Array, key: Array) -> Solution:
-    """θ averaged over the last quarter of the path. `top` is the largest eigenvalue of XᵀX, which limits the step."""
+@dataclasses.dataclass(frozen=True)
+class Langevin:
+    """The method "langevin", with settings. By default it runs until θ has settled, with θ's step suited to the prior.
+
+    Args:
+        steps: make exactly so many, with the same step for θ as for β. `Langevin(4000)` is the paper's recipe.
+        step_size: η, for columns of precision 1. It is shortened where the design would make it unstable.
+    """
+
+    steps: int | None = None
+    step_size: float = 0.01
+
+    def __post_init__(self) -> None:
+        if self.steps is not None and not (isinstance(self.steps, numbers.Integral) and self.steps >= _SEGMENTS):
+            raise ValueError(f"steps must be a whole number, at least {_SEGMENTS}; got {self.steps!r}")
+        if not 0 < self.step_size <= 1:
+            raise ValueError(f"step_size must lie in (0, 1], got {self.step_size!r}")
+
+
+class Eigenvalues(NamedTuple):
+    """Of XᵀX. The largest limits the step, and the least sets how long β takes to settle."""
+
+    least: Array
+    largest: Array
+
+
+class _Particle(NamedTuple):
+    theta: Array
+    beta: Array
+    last_allowed: Array  # each coordinate's latest value inside the prior's support
+
+
+class _Run(NamedTuple):
+    particle: _Particle
+    path: Array  # (segments, k)
+    segments: Array
+    has_settled: Array
+
+
+def _sizes(search: Search, theta: Array, error: Array) -> Array:
+    """The distance over which each parameter changes the prior: the inverse root of its information, roughly."""
+    is_scale = search.where(lambda c: c.has_units and c.open_below)
+    narrowest = jnp.min(jnp.where(is_scale, theta, jnp.inf), initial=jnp.inf) if is_scale.any() else error
+    in_units = jnp.maximum(jnp.where(is_scale, theta, narrowest), error)
+    without_units = jnp.where(search.where(lambda c: c.kind == "log"), theta, 1)
+    return jnp.where(search.where(lambda c: c.has_units), in_units, without_units)
+
+
+def _mean_between(path: Array, first: Array, last: Array) -> Array:
+    inside = (first <= jnp.arange(len(path))) & (jnp.arange(len(path)) < last)
+    return jnp.where(inside[:, None], path, 0).sum(axis=0) / inside.sum().astype(path.dtype)
+
+
+def run_langevin(
+    settings: Langevin,
+    search: Search,
+    design: Operator,
+    eigenvalues: Eigenvalues,
+    response: Response,
+    sigma2: Array,
+    key: Array,
+) -> Solution:
+    """θ averaged over the last quarter of its path. It has converged if it no longer drifts."""
     sketch = Sketch(response.xty / sigma2, design.diagonal / sigma2, jnp.ones_like(response.xty))
     if search.is_global:
         starts = search.prior.starts(sketch).parameters()
         search = search.holding(rows(starts, (len(next(iter(starts.values()))) - 1) // 4))
-    rate = jnp.minimum(RATE, sigma2 / top / sketch.error**2)
+    rate = jnp.minimum(settings.step_size, sigma2 / eigenvalues.largest / sketch.error**2)
     step = rate * sketch.error**2
-    theta_rate = rate * jnp.where(search.where(lambda c: c.has_units), sketch.error**2, 1)
     # Below this scale the step on β would be unstable.
     floor = jnp.where(search.where(lambda c: c.has_units and c.open_below), jnp.sqrt(step), -jnp.inf)
+    shortest = settings.steps or _PAPER_STEPS
+
+    def theta_step(theta: Array) -> Array:
+        if settings.steps is None:
+            return rate * _sizes(search, theta, sketch.error) ** 2
+        return jnp.where(search.where(lambda c: c.has_units), step, rate)
 
     def log_prior(theta: Array, beta: Array) -> Array:
         return search.prior.with_theta(theta, search.fixed).log_prob(beta)
 
-    def advance(state: tuple, index: Array) -> tuple[tuple, Array]:
-        theta, beta, previous = state
+    def move(index: Array, particle: _Particle) -> _Particle:
+        theta, beta, last_allowed = particle
         values, pull_back = jax.vjp(log_prior, theta, beta)
         by_theta, by_beta = pull_back(jnp.ones_like(values))
         allowed = jnp.isfinite(values + by_beta)  # a coordinate that left the support steps back
-        drift = (response.xty - design.product(design.image(beta))) / sigma2 + jnp.clip(
-            by_beta, -3 / step**0.5, 3 / step**0.5
-        )
-        moved = (
-            beta
-            + step * drift
-            + jnp.sqrt(2 * step) * jax.random.normal(jax.random.fold_in(key, index), beta.shape, beta.dtype)
-        )
-        theta = jnp.maximum(theta + theta_rate * jnp.nan_to_num(by_theta / len(beta), posinf=0, neginf=0), floor)
+        by_data = (response.xty - design.product(design.image(beta))) / sigma2
+        drift = by_data + jnp.clip(by_beta, -3 / step**0.5, 3 / step**0.5)
+        noise = jax.random.normal(jax.random.fold_in(key, index), beta.shape, beta.dtype)
+        moved = beta + step * drift + jnp.sqrt(2 * step) * noise
+        score = jnp.nan_to_num(by_theta / len(beta), posinf=0, neginf=0)
+        theta = jnp.maximum(theta + theta_step(theta) * score, floor)
         theta = search.nearest_allowed(theta).theta(search.fixed)
-        return (theta, jnp.where(allowed, moved, previous), jnp.where(allowed, beta, previous)), theta
+        return _Particle(theta, jnp.where(allowed, moved, last_allowed), jnp.where(allowed, beta, last_allowed))
+
+    def has_settled(path: Array, segments: Array, beta: Array) -> Array:
+        steps = segments * shortest / _SEGMENTS
+        earlier = _mean_between(path, segments // 2, 3 * segments // 4)
+        latest = _mean_between(path, 3 * segments // 4, segments)
+        sizes = _sizes(search, latest, sketch.error)
+        # Short steps hide a long way to go: in a quarter of the run θ covers at most this share of it.
+        covered = jnp.minimum(theta_step(latest) / sizes**2 * steps / 4, 1)
+        is_still = jnp.all(abs(latest - earlier) <= _DRIFT * covered * sizes / jnp.sqrt(sketch.size))
+        slowest = step * (eigenvalues.least / sigma2 + 1 / jnp.var(beta))
+        return is_still & (slowest * steps >= _RELAXATIONS)
+
+    def run_segment(run: _Run) -> _Run:
+        first, last = ((run.segments + k) * shortest // _SEGMENTS for k in (0, 1))
+
+        def accumulate(index: Array, state: tuple[_Particle, Array]) -> tuple[_Particle, Array]:
+            particle = move(index, state[0])
+            return particle, state[1] + particle.theta
+
+        particle, total = lax.fori_loop(first, last, accumulate, (run.particle, 0 * run.particle.theta))
+        path, segments = run.path.at[run.segments].set(total / (last - first)), run.segments + 1
+        # Testing at every segment would pass by chance sooner or later.
+        is_tested = segments % (_SEGMENTS // 2) == 0
+        settled = is_tested & (segments >= _SEGMENTS) & has_settled(path, segments, particle.beta)
+        return _Run(particle, path, segments, settled)
 
     theta, zeros = search.prior.theta(search.fixed), jnp.zeros_like(response.xty)
     inside = search.prior.map(lambda law, zero: law.draw(zero + 0.5, zero + 0.1), zeros)
     beta = jnp.where(jnp.isfinite(log_prior(theta, zeros)), zeros, inside)
-    path = lax.scan(advance, (theta, beta, inside), jnp.arange(STEPS))[1]
-    theta = path[-STEPS // 4 :].mean(0)
-    return Solution(
-        search.prior.with_theta(theta, search.fixed), jnp.isfinite(theta).all(), jnp.asarray(STEPS), jnp.nan * rate
-    )
+    most = _SEGMENTS if settings.steps else _MOST_SEGMENTS
+    path = jnp.zeros((most, len(theta)), theta.dtype)
+    start = _Run(_Particle(theta, beta, inside), path, jnp.zeros((), jnp.int32), jnp.asarray(False))
+    run = lax.while_loop(lambda run: ~run.has_settled & (run.segments < most), run_segment, start)
+    prior = search.prior.with_theta(_mean_between(run.path, 3 * run.segments // 4, run.segments), search.fixed)
+    return Solution(prior, run.has_settled, run.segments * shortest // _SEGMENTS, jnp.nan * rate)

@@ -9,8 +9,8 @@ from jax import lax
 from vebjax.data.operators import Operator, Response, operator_of
 from vebjax.methods.fixed_point import Approximation, Cavity, Scheme, with_derivatives
 from vebjax.methods.likelihood import Fields, objective
-from vebjax.methods.solver import improve, solve
-from vebjax.methods.veb import summarize
+from vebjax.methods.solver import improve, solve, with_grid
+from vebjax.methods.veb import marginal_fields, summarize
 from vebjax.numerics.arrays import Array, by_precision, cast, choose, epsilon, take
 from vebjax.numerics.kernels import as_one_kernel
 from vebjax.priors.base import Fixed, Prior
@@ -113,6 +113,7 @@ def ascend(
 def _estimate(search: Search, X: Array, y: Array, sigma2: Array | None) -> Approximation:
     X, response = summarize(X, y)
     search, sigma2 = cast((search, sigma2), X.dtype)
+    search = with_grid(search, marginal_fields(X, response, sigma2))
     inputs = search, operator_of(X), response, sigma2
     found = with_derivatives(MEAN_FIELD, *inputs, ascend(*lax.stop_gradient(inputs), by_precision(X, 1e-10, 1e-4)))
     # The bound is stationary in the means, so one more evaluation carries its derivatives.

@@ -121,9 +121,16 @@ def position(space: Space, prior: Prior) -> Array:
     return jnp.where(x <= space.lower + slack, space.lower, jnp.where(x >= space.upper - slack, space.upper, x))
 
 
+def with_grid(search: Search, fields: Fields) -> Search:
+    """A grid that the data place, laid now, so that derivatives follow its points as well as its weights."""
+    if not (search.is_global and isinstance(search.prior, Grid)):
+        return search
+    return search.holding(rows(search.prior.starts(Sketch(*fields)).parameters(), 0))
+
+
 @jax.jit
 def solve_differentiably(search: Search, fields: Fields) -> Solution:
-    search = cast(search, fields.t.dtype)
+    search = with_grid(cast(search, fields.t.dtype), fields)
     frozen, unit = lax.stop_gradient((search, Sketch(*fields).error))
     solution = solve(frozen, lax.stop_gradient(fields))
     prior = search.prior

@@ -14,8 +14,8 @@ from vebjax.data.resolvents import Inverted, Spectrum
 from vebjax.laws.gaussian import Gaussian
 from vebjax.methods.fixed_point import Approximation, Cavity, Scheme, with_derivatives
 from vebjax.methods.likelihood import Fields, objective
-from vebjax.methods.solver import improve, solve
-from vebjax.methods.veb import summarize
+from vebjax.methods.solver import improve, solve, with_grid
+from vebjax.methods.veb import marginal_fields, summarize
 from vebjax.numerics.arrays import Array, by_precision, cast, divide, epsilon, tiny
 from vebjax.priors.base import Fixed, Prior
 from vebjax.priors.search import Bounds, Search
@@ -125,6 +125,7 @@ def propagate(
 def _estimate(search: Search, X: Array, y: Array, sigma2: Array | None) -> Approximation:
     X, response = summarize(X, y)
     search, sigma2 = cast((search, sigma2), X.dtype)
+    search = with_grid(search, marginal_fields(X, response, sigma2))
     _, singular, vectors = jnp.linalg.svd(lax.stop_gradient(X), full_matrices=False)
     spectrum = Spectrum.of(vectors.T, jnp.where(singular > 100 * epsilon(X) * singular[0], singular**2, 0))
     found = propagate(*lax.stop_gradient((search, spectrum, response, sigma2)), by_precision(X, 1e-10, 1e-4))

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from vebjax.data.designs import Coupling
 from vebjax.data.operators import Response
+from vebjax.methods.likelihood import Fields
 from vebjax.numerics.arrays import Array, cast, float_type
 
 
@@ -20,6 +21,12 @@ def fields(X: Array, y: Array, sigma2: Array) -> tuple[Array, Array]:
     """(t, d) = (Xᵀy, diag XᵀX)/σ², equation (3), for `vb.estimate`."""
     X, response = summarize(X, y)
     return response.xty / sigma2, jnp.sum(X * X, axis=0) / sigma2
+
+
+def marginal_fields(X: Array, response: Response, sigma2: Array | None) -> Fields:
+    """Equation (3), with y's variance in place of a σ² that is unknown."""
+    noise = response.yty / response.n if sigma2 is None else sigma2
+    return Fields.of(response.xty / noise, jnp.sum(X * X, axis=0) / noise)
 
 
 class Interference(NamedTuple):

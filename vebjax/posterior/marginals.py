@@ -1,5 +1,6 @@
 """Summaries of one problem's coefficients, from the tilted laws that every method ends with."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from vebjax.priors.base import Prior, noise
 
 class Marginals(NamedTuple):
     """Coefficient j's posterior is the average over s of the prior with `parameters[s]`, tilted by
-    (t[s, j], d[j]·boost[s]). Only a sampler has more than one s.
+    (t[s, j], d[j]·boost[s]). Where the fields are the same for every s, `t` has one row.
     """
 
     parameters: dict[str, Array]
@@ -29,21 +30,26 @@ class Moments(NamedTuple):
     null: Array  # P(β = 0)
 
 
+def _of_term(prior: Prior, marginals: Marginals, quantity: Callable[..., Any], s: Array, *arguments: Array) -> Any:
+    """`quantity(tilted law, *arguments)` of every coefficient, under term s of the average."""
+    own = prior.replace(**rows(marginals.parameters, s))
+    own = own.for_sampling() if len(marginals.boost) > 1 else own
+    t, d = marginals.t[s % len(marginals.t)], marginals.d * marginals.boost[s]
+    return own.map(lambda law, t, d, *more: quantity(law.tilt(t, d)[1], *more), t, d, *arguments)
+
+
 def _average(prior: Prior, marginals: Marginals, quantity: Callable[..., Any], *arguments: Array) -> Any:
-    count = len(marginals.t)
+    count = len(marginals.boost)
 
-    def one(parameters: dict, t: Array, boost: Array) -> Any:
-        own = prior.replace(**parameters)
-        own = own.for_sampling() if count > 1 else own
-        return own.map(lambda law, t, d, *more: quantity(law.tilt(t, d)[1], *more), t, marginals.d * boost, *arguments)
+    def one(s: Array) -> Any:
+        return _of_term(prior, marginals, quantity, s, *arguments)
 
-    draws = marginals.parameters, marginals.t, marginals.boost
+    def add(s: Array, total: Any) -> Any:
+        return jax.tree.map(lambda so_far, term: so_far + term / count, total, one(s))
+
     if count == 1:
-        return one(*rows(draws, 0))
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, *rows(draws, 0)))
-    return lax.scan(
-        lambda total, draw: (jax.tree.map(lambda a, b: a + b / count, total, one(*draw)), None), zeros, draws
-    )[0]
+        return one(0)
+    return lax.fori_loop(0, count, add, jax.tree.map(jnp.zeros_like, jax.eval_shape(one, 0)))
 
 
 def moments(prior: Prior, marginals: Marginals) -> Moments:
@@ -52,7 +58,7 @@ def moments(prior: Prior, marginals: Marginals) -> Moments:
         return mean, law.var, mean * mean, law.mass(jnp.zeros_like(mean))
 
     mean, within, square, null = _average(prior, marginals, of)
-    return Moments(mean, within + jnp.maximum(square - mean * mean, 0) if len(marginals.t) > 1 else within, null)
+    return Moments(mean, within + jnp.maximum(square - mean * mean, 0) if len(marginals.boost) > 1 else within, null)
 
 
 def signs(prior: Prior, marginals: Marginals) -> tuple[Array, Array]:
@@ -61,25 +67,45 @@ def signs(prior: Prior, marginals: Marginals) -> tuple[Array, Array]:
     return _average(prior, marginals, lambda law: (law.cdf(zero), law.above(zero) + law.mass(zero)))
 
 
-def _quantile(law: Mixture, level: Array) -> Array:
-    mean, sd = law.mean, jnp.sqrt(law.var)
+def _quantile(law: Mixture, level: Array, average: Callable[[Array], Array] = lambda x: x) -> Array:
+    """Of the law, or of a mixture of laws over which `average` takes a mean."""
+    mean = average(law.mean)
+    sd = jnp.sqrt(average(law.var + (law.mean - mean) ** 2))
     reach = 1.001 * sd / jnp.sqrt(jnp.minimum(level, 1 - level))  # by Chebyshev's inequality
 
     def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (bracket[0] + bracket[1]) / 2
-        reached = law.cdf(middle) >= level
+        reached = average(law.cdf(middle)) >= level
         return jnp.where(reached, bracket[0], middle), jnp.where(reached, middle, bracket[1])
 
-    low, high = lax.fori_loop(0, int(by_precision(mean, 56, 26)), halve, (mean - reach, mean + reach))
+    low, high = lax.fori_loop(0, int(by_precision(mean, 40, 26)), halve, (mean - reach, mean + reach))
     return jnp.where((low <= 0) & (high >= 0), 0, high)
 
 
 def quantiles(prior: Prior, marginals: Marginals, levels: Array) -> Array:
-    """For marginals with one s. `levels` broadcasts against the coefficients."""
-    return _average(prior, marginals, _quantile, levels)
+    """`levels` broadcasts against the coefficients."""
+    of_mixture = functools.partial(_quantile, average=lambda x: lax.pmean(x, "terms"))
+    terms = jnp.arange(len(marginals.boost))
+    return jax.vmap(lambda s: _of_term(prior, marginals, of_mixture, s, levels), axis_name="terms")(terms)[0]
+
+
+def _term_by_term(prior: Prior, marginals: Marginals, quantity: Callable[..., Array], *arguments: Array) -> Array:
+    """Arguments are (draws, p). Their rows are dealt out to terms that span the average."""
+    count, p = arguments[0].shape
+    used = min(len(marginals.boost), count)
+    terms = jnp.arange(used) * len(marginals.boost) // used
+    dealt = [jnp.pad(each, ((0, -count % used), (0, 0)), mode="edge").reshape(-1, used, p) for each in arguments]
+    each = terms, *(table.swapaxes(0, 1) for table in dealt)
+    values = lax.map(lambda term: _of_term(prior, marginals, quantity, *term), each)
+    return values.swapaxes(0, 1).reshape(-1, p)[:count]
+
+
+def draws_at(prior: Prior, marginals: Marginals, levels: Array) -> Array:
+    """(draws, p) coefficients that lie at the given levels of their laws."""
+    return _term_by_term(prior, marginals, _quantile, levels)
 
 
 def independent_draws(prior: Prior, like: Array, marginals: Marginals, seed: Array) -> Array:
-    """As many draws as `like` has entries, from marginals with one s."""
+    """As many draws as `like` has entries."""
     shape = len(like), len(marginals.d)
-    return _average(prior, marginals, Mixture.draw, *noise(key_from(seed), shape, marginals.t.dtype))
+    return _term_by_term(prior, marginals, Mixture.draw, *noise(key_from(seed), shape, marginals.t.dtype))

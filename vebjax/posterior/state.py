@@ -14,7 +14,11 @@ from vebjax.numerics.precision import Later, current_dtype, precision
 from vebjax.posterior import marginals
 from vebjax.posterior.information import profile_ends
 from vebjax.posterior.marginals import Marginals, Moments
+from vebjax.posterior.plausible import Plausible, plausible_priors, point_count
 from vebjax.priors.search import Search
+
+_PLUGIN_DRAWS = 64  # of a sampler's fields, over which the posterior under one prior is averaged
+_NEGLIGIBLE_EXCESS = 0.1  # of the posterior variance, below which the delta method stands for averaging over θ
 
 
 class Coupled(NamedTuple):
@@ -68,6 +72,17 @@ def _profile(search: Search, parameters: dict, t: np.ndarray, d: np.ndarray, roo
     return profile_ends(search.holding(parameters), Fields.of(t, d), roots)
 
 
+def _plausible(search: Search, parameters: dict, t: np.ndarray, d: np.ndarray) -> Plausible:
+    return plausible_priors(search.holding(parameters), Fields.of(t, d))
+
+
+class Averaged(NamedTuple):
+    """The posterior averaged over plausible priors, whose `parameters` are (problems, points, ...)."""
+
+    parameters: dict[str, np.ndarray]
+    moments: Moments
+
+
 @dataclasses.dataclass
 class Posterior:
     """Costly parts are computed when first asked for.
@@ -96,17 +111,52 @@ class Posterior:
     dtype: str = dataclasses.field(default_factory=current_dtype)
     moments: Later[Moments] = None  # type: ignore[assignment]
     signs: Later[tuple[np.ndarray, np.ndarray]] = None  # type: ignore[assignment]
+    averaged: Later[Averaged | None] = dataclasses.field(default_factory=lambda: Later.of(None))
 
     def __post_init__(self) -> None:
         self.moments = self.moments or Later(self._moments)
-        self.signs = self.signs or Later(lambda: tuple(map(self.pool_twins, self._over_marginals(marginals.signs))))  # type: ignore[arg-type,return-value]
+        self.signs = self.signs or Later(
+            lambda: tuple(map(self.pool_twins, self._over(self.adjusted_marginals, marginals.signs)))
+        )  # type: ignore[arg-type,return-value]
 
     def __len__(self) -> int:
         return len(self.converged)
 
-    def _over_marginals(self, function: Callable, *each: np.ndarray, shared: tuple = (), row_bytes: int = 1) -> Any:
+    def _over(self, laws: Marginals, function: Callable, *each: Any, shared: tuple = (), row_bytes: int = 1) -> Any:
         with precision(self.dtype):
-            return run_batch(function, (self.search.prior, *shared), (self.marginals.value, *each), row_bytes=row_bytes)
+            return run_batch(function, (self.search.prior, *shared), (laws, *each), row_bytes=row_bytes)
+
+    def allow_for_prior(self) -> None:
+        """Let probabilities, intervals and draws average over θ. A sampler's do so already."""
+        if self.draws is None:
+            self.averaged = Later(self._average)
+
+    def _average(self) -> Averaged | None:
+        _, t, d, _ = self.marginals.value
+        if not point_count(self.search, t.shape[-1]):
+            return None
+        parameters, is_tight = run_batch(_plausible, (self.search,), (self.parameters, t[:, 0], d))
+        if is_tight.all():
+            return None
+        return Averaged(parameters, self._over(self._marginals_under(parameters), marginals.moments))
+
+    def _marginals_under(self, parameters: dict[str, np.ndarray]) -> Marginals:
+        points = next(iter(parameters.values())).shape[1]
+        return self.marginals.value._replace(parameters=parameters, boost=np.ones((len(self), points)))
+
+    @property
+    def adjusted_marginals(self) -> Marginals:
+        averaged = self.averaged.value
+        return self.marginals.value if averaged is None else self._marginals_under(averaged.parameters)
+
+    @property
+    def adjusted_moments(self) -> Moments:
+        """With the variance taken about the plug-in mean, which stays the estimate."""
+        plugin, averaged = self.moments.value, self.averaged.value
+        if averaged is None:
+            return plugin
+        mean, var, null = averaged.moments
+        return Moments(plugin.mean, var + (mean - plugin.mean) ** 2, null)
 
     def pool_twins(self, values: np.ndarray) -> np.ndarray:
         """Identical columns have identical posteriors, so their Monte Carlo estimates are pooled."""
@@ -116,18 +166,25 @@ class Posterior:
         return totals[:, self.twins] / np.bincount(self.twins)[self.twins]
 
     def _moments(self) -> Moments:
-        mean, var, null = self._over_marginals(marginals.moments)
+        mean, var, null = self._over(self.marginals.value, marginals.moments)
         pooled = self.pool_twins(mean)
         return Moments(
             pooled, var if self.twins is None else self.pool_twins(var + (mean - pooled) ** 2), self.pool_twins(null)
         )
 
-    def coef_interval(self, level: float) -> np.ndarray:
+    def coef_interval(self, level: float, adjusted: bool) -> np.ndarray:
         """(problems, 2, p)."""
         levels = np.array([1 - level, 1 + level]) / 2
-        if self.draws is not None:
+        if self.draws is not None and adjusted:
             return np.quantile(self.draws.beta, levels, axis=1, method="inverted_cdf").swapaxes(0, 1).astype(float)
-        return self._over_marginals(marginals.quantiles, np.broadcast_to(levels[:, None], (len(self), 2, 1)))
+        laws = self.adjusted_marginals if adjusted else self._plugin_marginals()
+        return self._over(laws, marginals.quantiles, np.broadcast_to(levels[:, None], (len(self), 2, 1)))
+
+    def _plugin_marginals(self) -> Marginals:
+        _, t, d, boost = self.marginals.value
+        some = np.unique(np.linspace(0, t.shape[1] - 1, _PLUGIN_DRAWS).astype(int))
+        held = {name: np.repeat(value[:, None], len(some), axis=1) for name, value in self.parameters.items()}
+        return Marginals(held, t[:, some], d, boost[:, some])
 
     def sample(self, count: int, seed: int, streams: np.ndarray) -> np.ndarray:
         """(problems, count, p)."""
@@ -137,22 +194,35 @@ class Posterior:
         p = self.marginals.value.t.shape[-1]
         if self.coupled is None:
             keys = seeds(seed, streams, 0)
-            return self._over_marginals(
-                marginals.independent_draws, keys, shared=(np.zeros(count),), row_bytes=8 * count * p
+            return self._over(
+                self.adjusted_marginals,
+                marginals.independent_draws,
+                keys,
+                shared=(np.zeros(count),),
+                row_bytes=8 * count * p,
             )
         from scipy.special import ndtr
 
         # A Gaussian copula: the tilted marginals, with the correlations of the Gaussian approximation.
         normals = [np.random.default_rng((seed, s)).standard_normal((count, p)) for s in streams]
         scores = np.stack([self.coupled.root(r, z) / self.coupled.sd(r) for r, z in enumerate(normals)])
-        return self._over_marginals(marginals.quantiles, ndtr(scores.clip(-5, 5)))
+        return self._over(self.adjusted_marginals, marginals.draws_at, ndtr(scores.clip(-5, 5)))
+
+    def _variance_beside_loadings(self) -> np.ndarray:
+        """Near a boundary the delta method misses much of the prior's uncertainty, and averaging supplies the rest."""
+        plugin = self.moments.value.var
+        if self.averaged.value is None:
+            return plugin
+        rest = np.maximum(self.adjusted_moments.var - np.sum(self.loadings.value**2, axis=1), plugin)
+        is_irregular = rest.sum(axis=1) > (1 + _NEGLIGIBLE_EXCESS) * plugin.sum(axis=1)
+        return np.where(is_irregular[:, None], rest, plugin)
 
     def projection_variance(self, q: np.ndarray, adjusted: bool) -> np.ndarray:
         """(problems, m): the variance of each row of q times β."""
         if self.draws is not None:
             total = (self.draws.beta @ q.T).var(axis=1)
             return total if adjusted else np.maximum(total - np.sum((self.loadings.value @ q.T) ** 2, axis=1), 0)
-        var = self.moments.value.var
+        var = self._variance_beside_loadings() if adjusted else self.moments.value.var
         if self.coupled is None:
             plugin = var @ (q * q).T
         else:

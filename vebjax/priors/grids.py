@@ -2,6 +2,7 @@
 
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -32,6 +33,20 @@ class Grid(Prior):
     def has_null(self) -> bool:
         return bool(np.any(np.asarray(self.grid) == 0))
 
+    @property
+    def concentration(self) -> Array:
+        """Of the Dirichlet hyperprior on the weights, under which the non-zero share is Beta(½, 1) as in any family."""
+        is_zero = self.grid == 0
+        return jnp.where(is_zero, 1, 0.5 / jnp.maximum(jnp.sum(~is_zero), 1))
+
+    def draw_weights(self, odds: Array, key: Array) -> Array:
+        """Draw each coefficient's component from its row of `odds`, (p, components), and the weights given those."""
+        first, second = jax.random.split(key)
+        below = jnp.cumsum(odds, axis=1)
+        uniform = jax.random.uniform(first, (len(odds), 1), odds.dtype)
+        counts = jnp.bincount(jnp.sum(below[:, :-1] <= uniform * below[:, -1:], axis=1), length=self.cost)
+        return jnp.maximum(jax.random.dirichlet(second, counts + self.concentration, dtype=odds.dtype), 1e-30)
+
     @classmethod
     def _on(cls, grid: Array) -> Self:
         return cls(jnp.full_like(grid, 1 / len(grid))[None], grid[None])  # type: ignore[call-arg]
@@ -57,8 +72,8 @@ class ScaleMixture(Grid):
     def starts(cls, sketch: Sketch) -> Self:
         # Even steps in the log of the observed variance, the scale on which the data tell components apart.
         floor = sketch.least_error
-        growth = jnp.linspace(0, jnp.log1p((2 * sketch.reach / floor) ** 2), SCALES)
-        return cls._on(floor * jnp.sqrt(jnp.expm1(growth)))
+        growth = jnp.linspace(0, jnp.log1p((2 * sketch.reach / floor) ** 2), SCALES)[1:]
+        return cls._on(jnp.append(0, floor * jnp.sqrt(jnp.expm1(growth))))
 
 
 @pytree

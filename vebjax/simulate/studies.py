@@ -19,6 +19,7 @@ from vebjax.fitting.entry import PriorLike, checked_search, fit_regression
 from vebjax.fitting.options import Options
 from vebjax.fitting.report import entry_labels
 from vebjax.fitting.result import Fit, Layout
+from vebjax.methods.langevin import Langevin
 from vebjax.numerics.devices import chunk_size
 from vebjax.numerics.precision import precision
 from vebjax.priors.base import Fixed, Prior
@@ -165,7 +166,7 @@ def study(
         if len(priors) < len(listed):
             raise ValueError("two cases have the same true prior: pass a dict, to name them")
     cases = {name: prior if isinstance(prior, Case) else Case(prior) for name, prior in priors.items()}
-    methods, design = [methods] if isinstance(methods, str) else list(methods), as_design(design)
+    methods, design = [methods] if isinstance(methods, str | Langevin) else list(methods), as_design(design)
     if sizes is None and not isinstance(design, Matrix):
         raise ValueError("sizes must list pairs (n, p)")
     sizes = [design.X.shape] if sizes is None else [(int(n), int(p)) for n, p in np.reshape(sizes, (-1, 2))]  # type: ignore[attr-defined]
@@ -214,7 +215,10 @@ def study(
                     compute = functools.partial(run, case, search, n, p, method, numbers)
                     chunks.append(pd.DataFrame(remembered(checkpoint, f"{key}-{first}-{numbers[-1]}", compute)))
                     bar.update(len(numbers))
-            cell, results = dict(zip(_CELL, (name, n, p, method), strict=True)), pd.concat(chunks, ignore_index=True)
+            cell, results = (
+                dict(zip(_CELL, (name, n, p, str(method)), strict=True)),
+                pd.concat(chunks, ignore_index=True),
+            )
             truths = {
                 label: value.flat[k]
                 for parameter, value in _truths(case, search).items()

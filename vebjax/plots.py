@@ -2,19 +2,19 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from vebjax.fitting.misfit import Residuals, simulate
 from vebjax.fitting.result import Fit
 from vebjax.fitting.sparse import SparseFit
 from vebjax.numerics.arrays import rows
 from vebjax.numerics.precision import precision
 from vebjax.priors.base import Prior
 
-_SHOWN, _MOST_POINTS, _SIMULATIONS = 20, 5000, 99
+_SHOWN, _MOST_POINTS = 20, 5000
 _MAIN, _ACCENT, _FAINT = "#1f5fa8", "#d1495b", "0.6"
 
 
@@ -65,6 +65,18 @@ def _draw_fit_quality(axes: Axes, z: np.ndarray, simulated: np.ndarray) -> None:
     axes.legend(frameon=False)
 
 
+def _draw_residuals(upper: Axes, lower: Axes, residuals: Residuals, response: int) -> None:
+    values = residuals.values[response]
+    upper.axhline(0, color=_FAINT, linewidth=1)
+    upper.plot(residuals.fitted[response], values, ".", color=_MAIN, alpha=0.6)
+    upper.set(title="Residuals", xlabel="fitted value", ylabel="residual, in SDs")
+    upper.ticklabel_format(scilimits=(-2, 4))
+    upper.locator_params(axis="x", nbins=5)
+    lower.axline((0, 0), slope=1, color=_FAINT, linewidth=1)
+    lower.plot(residuals.expected, values, ".", color=_MAIN)
+    lower.set(title="Residuals against normal noise", xlabel="normal quantile", ylabel="residual, in SDs")
+
+
 def plot_fit(fit: Fit, response: int = 0) -> Figure:
     found = [
         (part, int(np.argmax(places == response))) for places, part in fit.parts if response >= 0 and response in places
@@ -79,18 +91,29 @@ def plot_fit(fit: Fit, response: int = 0) -> Figure:
     coef, (low, high) = own(fit.coef), (own(end) for end in fit.coef_interval())
     strongest = np.argsort(-np.abs(coef * fit.layout.scale) * np.sqrt(d))[:_SHOWN]
 
-    figure, ((left, right), (lower_left, lower_right)) = plt.subplots(2, 2, figsize=(11, 8.5))
+    residuals = None if fit.residuals is None else fit.residuals.value
+    has_residuals = residuals is not None and response < len(residuals.values)
+    figure, panels = plt.subplots(2, 2 + has_residuals, figsize=(11 + 4.5 * has_residuals, 8.5))
+    (left, right), (lower_left, lower_right) = panels[:, :2]
     labels = _labels(fit, strongest)
     # A layout engine would draw everything twice.
-    figure.subplots_adjust(max(0.07, 0.02 + 0.009 * max(map(len, labels))), 0.06, 0.98, 0.96, wspace=0.45, hspace=0.24)
+    figure.subplots_adjust(
+        max(0.07, 0.02 + 0.009 * max(map(len, labels))) * 11 / figure.get_figwidth(),
+        0.06,
+        0.98,
+        0.96,
+        wspace=0.45,
+        hspace=0.24,
+    )
     for axes in (left, right, lower_left):
         axes.ticklabel_format(scilimits=(-2, 4))
         axes.locator_params(axis="x", nbins=5)
+    simulated = simulate(part, row, fit.layout.n is None)
     with precision("float64"):
-        shape = (_SIMULATIONS, len(d)) if prior.coefficients else (max(_SIMULATIONS, 50_000 // len(some)), len(some))
-        draws = np.asarray(prior.sample(jax.random.key(0), shape))
-        _draw_prior(left, prior, draws)
+        _draw_prior(left, prior, simulated.effects)
+    exponent = fit.spread_exponent
     standardized = " (of a standardised column)" * bool((fit.layout.scale != 1).any())
+    standardized = f" × SD^{exponent:g}" if exponent and exponent != 1 else standardized
     left.set(title=f"Fitted prior: {prior.name}", xlabel="effect" + standardized)
 
     shown = np.union1d(some, np.intersect1d(strongest, used))
@@ -105,9 +128,9 @@ def plot_fit(fit: Fit, response: int = 0) -> Figure:
     lower_left.set_yticks(places, labels)
     lower_left.set(title="Strongest effects, with 95% intervals", xlabel="coefficient", ylim=(len(places) - 0.5, -0.5))
 
-    root = np.sqrt(d[some] * boost[-1])
-    effects = draws[:, some] if prior.coefficients else draws[:200]
-    _draw_fit_quality(lower_right, t[-1, some] / root, effects * root + random.standard_normal(effects.shape))
+    _draw_fit_quality(lower_right, simulated.observed, simulated.z)
+    if residuals is not None and has_residuals:
+        _draw_residuals(*panels[:, 2], residuals, response)
     return figure
 
 

@@ -8,13 +8,12 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from vebjax.fitting.entry import fit
-from vebjax.priors.spike_slab import SpikeSlab
 
 
 class EBRegressor(RegressorMixin, BaseEstimator):
     """Linear regression with a prior on the coefficients that is learned from the data.
 
-    The parameters are those of `vebjax.fit`; `prior=None` is `SpikeSlab`. After fitting, `result_` is the whole
+    The parameters are those of `vebjax.fit`. After fitting, `result_` is the whole
     `Fit`, and `coef_`, `intercept_` and `prior_` are its main parts.
     """
 
@@ -25,7 +24,7 @@ class EBRegressor(RegressorMixin, BaseEstimator):
         method: str = "auto",
         sigma2: float | None = None,
         fit_intercept: bool = True,
-        standardize: bool = False,
+        standardize: Any = "auto",
         fixed: Any = (),
         bounds: Any = None,
         random_state: Any = 0,
@@ -49,7 +48,7 @@ class EBRegressor(RegressorMixin, BaseEstimator):
         self.result_ = fit(
             X,
             y,
-            self.prior or SpikeSlab,
+            self.prior,
             method=self.method,
             sigma2=self.sigma2,
             intercept=self.fit_intercept,

@@ -11,6 +11,7 @@ import numpy as np
 from vebjax.data.correlations import Correlations
 from vebjax.data.files import replacing
 from vebjax.data.regression import Covariates
+from vebjax.fitting.misfit import Residuals
 from vebjax.fitting.result import Fit, Layout
 from vebjax.fitting.sparse import SparseFit
 from vebjax.fitting.summary import SummaryFit
@@ -23,6 +24,7 @@ from vebjax.priors.base import Prior
 from vebjax.priors.constraints import Constraint
 from vebjax.priors.custom import Named
 from vebjax.priors.families import FAMILIES
+from vebjax.priors.freed import ScaledSpikeSlab, ShiftedScaledSpikeSlab, ShiftedSpikeSlab
 from vebjax.priors.rescaled import Rescaled
 from vebjax.priors.search import Search
 
@@ -43,6 +45,10 @@ class Unsaved(Named):
     def has_null(self) -> bool:
         return self.null
 
+    @property
+    def has_code(self) -> bool:
+        return False
+
     def law(self) -> Any:
         raise ValueError(
             f"this needs the code of the prior {self.name}, which a file cannot hold: use vb.load(path, prior=...)"
@@ -57,6 +63,7 @@ _RECORDS = (
     Layout,
     Covariates,
     Correlations,
+    Residuals,
     Posterior,
     Marginals,
     Moments,
@@ -68,7 +75,18 @@ _RECORDS = (
 )
 _CLASSES = {
     kind.__name__: kind
-    for kind in (*_RECORDS, *FAMILIES.values(), Rescaled, Unsaved, Constraint, GaussLegendre, GaussHermite)
+    for kind in (
+        *_RECORDS,
+        *FAMILIES.values(),
+        ShiftedSpikeSlab,
+        ScaledSpikeSlab,
+        ShiftedScaledSpikeSlab,
+        Rescaled,
+        Unsaved,
+        Constraint,
+        GaussLegendre,
+        GaussHermite,
+    )
 }
 
 

@@ -75,6 +75,10 @@ class Design:
         step = max(_STRIP // self.p, 1)
         return ((start, 0, self.gram[start : start + step]) for start in range(0, self.p, step))
 
+    def rescaled(self, scale: np.ndarray) -> "Design":
+        """With each column divided by its entry of `scale`."""
+        return GramDesign(self.gram / scale / scale[:, None])
+
     @property
     def correlations(self) -> LiveCorrelations:
         return LiveCorrelations(self.strips, self.inverse_norms)
@@ -196,6 +200,12 @@ class MatrixDesign(Design):
     @property
     def spectrum_size(self) -> int:
         return min(self.X.shape)
+
+    def rescaled(self, scale: np.ndarray) -> "MatrixDesign":
+        design = MatrixDesign(self.X / scale)
+        if "gram" in self.__dict__:
+            design.gram = self.gram / scale / scale[:, None]
+        return design
 
     def _prefers_gram(self, passes: float) -> bool:
         # Forming XᵀX runs about as fast as p/100 passes over X, which wait on memory.

@@ -27,6 +27,10 @@ class Regression:
         sigma2 = None if self.sigma2 is None else self.sigma2[index]
         return replace(self, xty=self.xty[index], yty=self.yty[index], sigma2=sigma2, streams=self.streams[index])
 
+    def rescaled(self, scale: np.ndarray) -> "Regression":
+        """The problems for β·scale."""
+        return self if (scale == 1).all() else replace(self, design=self.design.rescaled(scale), xty=self.xty / scale)
+
     @property
     def responses(self) -> Response:
         return Response(self.xty, self.yty, np.full(len(self), float(self.n)))

@@ -16,6 +16,7 @@ from vebjax.methods.langevin import Langevin
 from vebjax.posterior.state import Posterior
 from vebjax.priors.search import Search
 
+MethodLike = str | Langevin
 Method = Callable[[Regression, Search, Options], Posterior]
 # A posterior, and for each of its problems the place in the whole batch, or −1 if a later part replaces it.
 Part = tuple[np.ndarray, Posterior]
@@ -35,15 +36,15 @@ METHODS: dict[str, Method] = {
 _AS_PUBLISHED = ("veb", "debiased", "moments", "langevin")
 
 
-def is_as_published(method: str | Langevin) -> bool:
+def is_as_published(method: MethodLike) -> bool:
     return isinstance(method, Langevin) or method in _AS_PUBLISHED
 
 
-def method_named(method: str | Langevin) -> Method:
+def method_named(method: MethodLike) -> Method:
     return functools.partial(fit_langevin, settings=method) if isinstance(method, Langevin) else METHODS[method]
 
 
-def check_method(method: str | Langevin) -> None:
+def check_method(method: MethodLike) -> None:
     if method != "auto" and method not in METHODS and not isinstance(method, Langevin):
         raise ValueError(f"unknown method {method!r}: choose auto or one of {', '.join(METHODS)}")
 
@@ -103,7 +104,7 @@ def _automatic(problem: Regression, search: Search, options: Options) -> list[Pa
 
 
 def run_method(
-    method: str, problem: Regression, search: Search, options: Options, check_regime: bool = True
+    method: MethodLike, problem: Regression, search: Search, options: Options, check_regime: bool = True
 ) -> list[Part]:
     if method == "auto":
         return _automatic(problem, search, options)

@@ -1,8 +1,9 @@
 """`fit`, `fit_gram` and `fit_normal_means`."""
 
+import dataclasses
 import math
 import numbers
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -11,18 +12,22 @@ from vebjax.data import validation as check
 from vebjax.data.correlations import Correlations
 from vebjax.data.designs import Design, GramDesign, MatrixDesign
 from vebjax.data.regression import Regression, project_out
-from vebjax.fitting.choice import Part, check_method, run_method
+from vebjax.fitting.adaptation import Form, adaptation_notes, better_form, exponent_odds, family_for_means
+from vebjax.fitting.choice import MethodLike, Part, check_method, is_as_published, run_method
 from vebjax.fitting.exact import fit_independent
+from vebjax.fitting.misfit import Responses
 from vebjax.fitting.options import Options
 from vebjax.fitting.refinement import fit_checked
 from vebjax.fitting.result import Fit, Layout
 from vebjax.numerics.devices import serial_blas
-from vebjax.numerics.precision import precision
+from vebjax.numerics.precision import Later, precision
 from vebjax.priors.base import Fixed, Prior
+from vebjax.priors.freed import ShiftedSpikeSlab
 from vebjax.priors.search import Bounds, Search
 from vebjax.priors.spike_slab import SpikeSlab
 
 PriorLike = Prior | type[Prior]
+Standardize = bool | Literal["auto"]
 _SMALL_DESIGN = 2**20  # entries, up to which XᵀX takes one core a few hundredths of a second
 
 
@@ -79,7 +84,12 @@ def regression(
 
 
 def fit_regression(
-    problem: Regression, places: np.ndarray, method: str, search: Search, options: Options, check_regime: bool = True
+    problem: Regression,
+    places: np.ndarray,
+    method: MethodLike,
+    search: Search,
+    options: Options,
+    check_regime: bool = True,
 ) -> list[Part]:
     def fitter(search: Search, places: np.ndarray) -> list[Part]:
         return run_method(
@@ -89,48 +99,114 @@ def fit_regression(
     return fit_checked(fitter, search, places)
 
 
-def prepare(
-    X: Any, y: Any, sigma2: Any, intercept: bool, covariates: Any, standardize: bool
-) -> tuple[Regression, np.ndarray, Layout]:
+class Prepared(NamedTuple):
+    """Problems in the input's units, the places of those that can be fitted, and each column's SD."""
+
+    problem: Regression
+    places: np.ndarray
+    layout: Layout
+    spread: np.ndarray
+    responses: Responses | None = None
+
+    def scaled(self, exponent: float) -> "Prepared":
+        """For a prior on β·spread^exponent."""
+        scale = self.spread**exponent
+        problem = self.problem.rescaled(scale / self.layout.scale)
+        layout = dataclasses.replace(
+            self.layout, scale=scale, exponent=exponent, correlations=problem.design.correlations
+        )
+        return self._replace(problem=problem, layout=layout)
+
+    def finished(self, parts: list[Part], kind: type[Fit] = Fit, **extras: Any) -> Any:
+        result = finish(parts, self.layout, kind, **extras)
+        if (responses := self.responses) is not None:
+            X = self.problem.design.X  # type: ignore[attr-defined]
+            result.residuals = Later(lambda: responses.residuals(X, np.atleast_2d(result.coef) * self.layout.scale))
+        return result
+
+
+def _spread(X: np.ndarray) -> np.ndarray:
+    """Each column's SD. A constant column, which without an intercept has an effect, takes its size instead."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        spread, size = X.std(axis=0), np.abs(X[0])
+    return np.where(spread > 1e-12 * size, spread, np.where(size > 0, size, 1))
+
+
+def prepare(X: Any, y: Any, sigma2: Any, intercept: bool, covariates: Any) -> Prepared:
     check.aligned(X=X, y=y, covariates=covariates)
     matrix = check.finite("X", X, (2,), copies=4)
-    Y, usable, batched = check.responses("y", y, copies=3)
+    given, usable, batched = check.responses("y", y, copies=3)
     n, p = matrix.shape
-    check.same_length("y", Y.shape[1], "X", n)
-    check.require_memory(12 * len(Y) * p, f"{len(Y)} responses on {p} columns")
+    check.same_length("y", given.shape[1], "X", n)
+    check.require_memory(12 * len(given) * p, f"{len(given)} responses on {p} columns")
     Z = np.ones((n, int(intercept)))
     if covariates is not None:
         extra = check.finite("covariates", covariates, (1, 2))
         check.same_length("covariates", len(extra), "X", n)
         Z = np.column_stack([Z, extra])
-    residual, Y, removed = project_out(Z, matrix, Y, intercept)
-    scale = np.ones(p)
-    if standardize:
-        spread = matrix.std(axis=0)
-        scale = np.where(spread > 1e-12 * np.abs(matrix[0]), spread, 1)
+    residual, Y, removed = project_out(Z, matrix, given, intercept)
     # Summaries are computed later, so the design must not share memory with an array that the user may change.
-    design = MatrixDesign(residual / scale if standardize or residual is matrix else residual)
+    design = MatrixDesign(residual.copy() if residual is matrix else residual)
     with np.errstate(over="ignore", invalid="ignore"):
         problem, places = regression(
             design, Y @ design.X, np.einsum("ri,ri->r", Y, Y), n - removed.root.shape[1], sigma2, usable
         )
     names = check.labels(X, "columns"), check.labels(y, "columns"), check.labels(covariates, "columns")
-    layout = Layout(
-        len(Y), batched, n, scale, design.diagonal == 0, *names, bool(intercept), removed, design.correlations
+    layout = Layout(len(Y), batched, n, np.ones(p), design.diagonal == 0, *names, bool(intercept), removed)
+    # With the intercept alone taken out, the columns' lengths already give their SDs.
+    spread = np.sqrt(design.diagonal / n) if intercept and covariates is None else _spread(matrix)
+    return Prepared(problem, places, layout, np.where(layout.constant, 1, spread), Responses.of(given, Y))
+
+
+def _speaks_of_units(search: Search, bounds: Bounds) -> bool:
+    """Whether the user gave numbers in the input's units, or a family that has no scale to take up another unit."""
+    return not search.is_global or bool(bounds) or not any(c.has_units for c in search.prior.constraints.values())
+
+
+def fit_prepared(
+    prepared: Prepared,
+    method: MethodLike,
+    prior: PriorLike | None,
+    standardize: Standardize,
+    fixed: Fixed,
+    bounds: Bounds,
+    optimizer: Any,
+    options: Options,
+) -> Fit:
+    """Fit, and fit again if the data clearly call for another form of what the user left open."""
+    if standardize not in ("auto", True, False):
+        raise ValueError(f"standardize must be 'auto', True or False, got {standardize!r}")
+    p, adapts = prepared.problem.design.p, not is_as_published(method)
+    search = checked_search(SpikeSlab if prior is None else prior, fixed, bounds, optimizer, p)
+    if standardize == "auto" and adapts and not _speaks_of_units(search, bounds):
+        odds = exponent_odds(prepared.spread[~prepared.layout.constant], prepared.problem.n)
+    else:
+        odds = {float(standardize != "auto" and standardize): 0.0}
+    shifts = (False, True) if prior is None and adapts else (False,)
+    form, tried = Form(max(odds, key=odds.__getitem__), is_shifted=False), []
+    while form not in tried:
+        tried.append(form)
+        prepared = prepared.scaled(form.exponent)
+        own = checked_search(ShiftedSpikeSlab, fixed, bounds, optimizer, p) if form.is_shifted else search
+        parts = fit_regression(prepared.problem, prepared.places, method, own, options)
+        form = better_form(parts, prepared.spread, form, odds, shifts)
+    result = prepared.finished(parts)
+    result.notes += adaptation_notes(
+        result.parts[0][1].search.free if prior is None else (), tried[-1].exponent, len(odds) > 1
     )
-    return problem, places, layout
+    return result
 
 
 def fit(
     X: Any,
     y: Any,
-    prior: PriorLike = SpikeSlab,
+    prior: PriorLike | None = None,
     *,
-    method: str = "auto",
+    method: MethodLike = "auto",
     sigma2: Any = None,
     intercept: bool = True,
     covariates: Any = None,
-    standardize: bool = False,
+    standardize: Standardize = "auto",
     fixed: Fixed = (),
     bounds: Bounds = None,
     optimizer: Any = None,
@@ -146,11 +222,13 @@ def fit(
     Args:
         X: (n, p) array or DataFrame.
         y: (n,), or (n, R) for R separate problems.
-        prior: a class, to search for the global maximum, or an instance to start from.
+        prior: a class, to search for the global maximum, or an instance to start from. Left out, it is
+            `SpikeSlab`, with the slab's centre freed where the data clearly call for it.
         method: "auto", "veb", "debiased", "mean_field", "tap", "gibbs", "moments" or "langevin".
         sigma2: the noise variance, or None to estimate it.
         intercept, covariates: effects that are fitted without shrinkage.
-        standardize: let the prior describe unit-variance columns. `coef` is in the input's units either way.
+        standardize: True lets the prior describe unit-variance columns, False the columns as given, and "auto" learns
+            which suits the data. `coef` is in the input's units either way.
         fixed: names of an instance's parameters to hold, or True for all.
         bounds: such as {"scale": (0.2, 5)}.
         optimizer: an optax transformation to drive θ, in place of damped Newton.
@@ -161,9 +239,8 @@ def fit(
     check_method(method)
     options = checked_options(sandwich, seed, chains, max_sweeps, progress)
     with precision(dtype), serial_blas(math.prod(getattr(X, "shape", ())) <= _SMALL_DESIGN):
-        problem, places, layout = prepare(X, y, sigma2, intercept, covariates, standardize)
-        search = checked_search(prior, fixed, bounds, optimizer, problem.design.p)
-        return finish(fit_regression(problem, places, method, search, options), layout)
+        prepared = prepare(X, y, sigma2, intercept, covariates)
+        return fit_prepared(prepared, method, prior, standardize, fixed, bounds, optimizer, options)
 
 
 def checked_gram(name: str, values: Any) -> np.ndarray:
@@ -202,11 +279,11 @@ def fit_gram(
     Xty: Any,
     yty: Any,
     n: float,
-    prior: PriorLike = SpikeSlab,
+    prior: PriorLike | None = None,
     *,
-    method: str = "auto",
+    method: MethodLike = "auto",
     sigma2: Any = None,
-    standardize: bool = False,
+    standardize: Standardize = "auto",
     fixed: Fixed = (),
     bounds: Bounds = None,
     optimizer: Any = None,
@@ -231,23 +308,18 @@ def fit_gram(
     check.same_length("yty", len(squares), "Xty", len(xty), "responses")
     _require_consistent(gram, xty, squares if sigma2 is None else None)
     constant = np.diagonal(gram) == 0
-    scale = np.where(constant | (not standardize), 1, np.sqrt(np.diagonal(gram) / n))
-    problem, places = regression(
-        GramDesign(gram / scale / scale[:, None]), xty * (~constant / scale), squares.copy(), n, sigma2, usable
-    )
+    problem, places = regression(GramDesign(gram), xty * ~constant, squares.copy(), n, sigma2, usable)
     names = check.labels(XtX, "columns") or check.labels(Xty, "index"), check.labels(Xty, "columns")
+    layout = Layout(len(xty), batched, n, np.ones(len(gram)), constant, *names)
+    prepared = Prepared(problem, places, layout, np.where(constant, 1, np.sqrt(np.diagonal(gram) / n)))
     with precision(dtype):
-        search = checked_search(prior, fixed, bounds, optimizer, len(gram))
-        return finish(
-            fit_regression(problem, places, method, search, options),
-            Layout(len(xty), batched, n, scale, constant, *names, correlations=problem.design.correlations),
-        )
+        return fit_prepared(prepared, method, prior, standardize, fixed, bounds, optimizer, options)
 
 
 def fit_normal_means(
     x: Any,
     se: Any,
-    prior: PriorLike = SpikeSlab,
+    prior: PriorLike | None = None,
     *,
     fixed: Fixed = (),
     bounds: Bounds = None,
@@ -257,7 +329,8 @@ def fit_normal_means(
 ) -> Fit:
     """Learn the distribution of β from independent xᵢ ~ N(βᵢ, seᵢ²). The likelihood is exact.
 
-    `x` is (p,) or (p, R), and `se` a number, (p,) or (p, R). The other arguments are those of `fit`.
+    `x` is (p,) or (p, R), and `se` a number, (p,) or (p, R). With `prior` left out, the slab's centre and its
+    dependence on the standard errors are freed where the data clearly call for it. The other arguments are those of `fit`.
     """
     check.aligned(x=x, se=se)
     values, usable, batched = check.responses("x", x, copies=10)
@@ -291,9 +364,13 @@ def fit_normal_means(
         correlations=Correlations.independent(p),
     )
     with precision(dtype):
-        search = checked_search(prior, fixed, bounds, optimizer, p)
+        search = checked_search(SpikeSlab if prior is None else prior, fixed, bounds, optimizer, p)
         check.require_memory(
             p * (10 + (search.prior.cost if search.prior.refined() is None else 0)),
             f"{p} means under {search.prior.name}",
         )
-        return finish(fit_checked(fitter, search, np.flatnonzero(usable)), layout)
+        parts = fit_checked(fitter, search, np.flatnonzero(usable))
+        if prior is None and (family := family_for_means(parts)) is not SpikeSlab:
+            search = checked_search(family, fixed, bounds, optimizer, p)
+            parts = fit_checked(fitter, search, np.flatnonzero(usable))
+        return finish(parts, layout, notes=adaptation_notes(search.free if prior is None else ()))

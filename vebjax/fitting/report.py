@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from vebjax.fitting.misfit import prior_misfit
 from vebjax.priors.grids import Grid
 
 if TYPE_CHECKING:
@@ -148,5 +149,8 @@ def summarize(fit: "Fit", level: float) -> Summary:
         lines.append(
             f"{fit.constant.sum()} columns (the first is {first!r}) {fit.LEFT_OUT[1]}: their coefficients are 0."
         )
+    misfit = prior_misfit(fit.parts, layout.n is None, layout.batched)
+    if fit.residuals is not None:
+        misfit += fit.residuals.value.complaints(layout.batched)
     tables = {name: table for name, table in tables.items() if len(table)}
-    return Summary(f"Empirical Bayes fit: {fit.prior.name} prior, {size}", lines + fit.notes, tables)
+    return Summary(f"Empirical Bayes fit: {fit.prior.name} prior, {size}", lines + misfit + fit.notes, tables)

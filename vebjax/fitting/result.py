@@ -13,6 +13,8 @@ from vebjax.data import validation as check
 from vebjax.data.correlations import Correlations, LiveCorrelations
 from vebjax.data.regression import Covariates
 from vebjax.fitting.choice import Part
+from vebjax.fitting.misfit import Residuals
+from vebjax.numerics.precision import Later
 from vebjax.posterior.selection import credible_sets, select_by_error_rate
 from vebjax.posterior.state import Posterior
 from vebjax.priors.base import Prior
@@ -42,6 +44,7 @@ class Layout:
     has_intercept: bool = False
     covariates: Covariates | None = None
     correlations: Correlations | LiveCorrelations | None = None
+    exponent: float | None = None  # `scale` is each column's SD to this power
 
 
 def _is_adjusted(kind: str) -> bool:
@@ -74,6 +77,7 @@ class Fit:
     layout: Layout
     notes: list[str] = dataclasses.field(default_factory=list)
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)  # numbers, text and arrays, saved with the fit
+    residuals: Later[Residuals] | None = None  # where the fit saw individual rows
 
     def _stack(self, get: Callable[[Posterior], Any], missing: Any = np.nan) -> Any:
         """Join one result over the parts. Problems that could not be fitted get `missing`."""
@@ -174,6 +178,11 @@ class Fit:
     def constant(self) -> np.ndarray:
         """Columns that are constant or explained by the covariates. Their coefficients are 0."""
         return self.layout.constant
+
+    @property
+    def spread_exponent(self) -> float | None:
+        """α, where the prior describes β·sd(x)^α: 0 for the columns as given, and 1 for standardised ones."""
+        return self.layout.exponent
 
     @cached_property
     def _coef(self) -> np.ndarray:

@@ -8,7 +8,9 @@ import numpy as np
 
 from vebjax.data import validation as check
 from vebjax.data.regression import Regression
-from vebjax.fitting.entry import checked_options, checked_search, finish, prepare
+from vebjax.fitting.choice import Part
+from vebjax.fitting.entry import checked_options, checked_search, prepare
+from vebjax.fitting.refinement import fit_checked
 from vebjax.fitting.result import Fit, Interval
 from vebjax.fitting.sampling import fit_gibbs
 from vebjax.numerics.precision import precision
@@ -16,6 +18,7 @@ from vebjax.priors.base import Prior
 from vebjax.priors.horseshoe import Horseshoe
 from vebjax.priors.normal_mixture import NormalMixture
 from vebjax.priors.rescaled import Rescaled
+from vebjax.priors.search import Search
 from vebjax.priors.student_t import StudentT
 from vebjax.theory.shrinkage import tail_quantile, theory_scale
 
@@ -179,7 +182,8 @@ def fit_sparse(
     options = checked_options(False, seed, chains, max_sweeps, progress)
     if np.ndim(y) != 1:
         raise ValueError(f"fit_sparse takes one response, of shape (n,), but y has shape {np.shape(y)}")
-    problem, places, layout = prepare(X, y, None, intercept, covariates, standardize=True)
+    prepared = prepare(X, y, None, intercept, covariates).scaled(1.0)
+    problem, places, layout = prepared[:3]
     p, variance = int(np.sum(~layout.constant)), problem.yty[0] / problem.n
     if isinstance(lam, str) and lam not in ("theory", "learn"):
         raise ValueError(f"lam must be 'theory', 'learn' or a positive number, got {lam!r}")
@@ -192,9 +196,13 @@ def fit_sparse(
         bounds = {"lam": (0, 0.5 / np.sqrt(p))} if lam == "learn" and p > problem.n else None
         fixed = () if lam == "learn" else "lam"
         search = checked_search(Rescaled(start, np.sqrt(variance), law), fixed, bounds, None, p)
-        fit = fit_gibbs(problem, search, options, (shape, rate * variance))
+
+        def fitter(search: Search, places: np.ndarray) -> list[Part]:
+            return [(np.arange(1), fit_gibbs(problem, search, options, (shape, rate * variance)))]
+
+        ((_, fit),) = fit_checked(fitter, search, places)
         thresholds = float(tail_quantile(law, max(p, 2) ** -(1 + u))) * fit.marginals.value.parameters["lam"][0]
     selected = (_selections(fit.draws, thresholds) & ~layout.constant).mean(axis=0) > 0.5
     fit.has_signal |= selected.any()
     fit.reason = "the shrinkage paper's procedure works on posterior draws"
-    return finish([(places, fit)], layout, SparseFit, thresholds=thresholds, added=_add_each(problem, selected))
+    return prepared.finished([(places, fit)], SparseFit, thresholds=thresholds, added=_add_each(problem, selected))

@@ -21,8 +21,9 @@ class Hyperprior:
     `unit` is an effect that would explain all of y. Probabilities are uniform, scales are flat up to about that size,
     locations are Cauchy with that width, and parameters of unknown units are centred on the value that the user gave.
 
-    The non-zero share alone has density ∝ share^(−½), Jeffreys's for the rate of rare events. A uniform one puts nearly
-    all its mass where the likelihood is flat, and makes inclusion probabilities too high when effects are few.
+    The non-zero share alone is Beta(`share_shape`, 2). Falling to zero at a share of 1, it keeps a small table of mostly
+    real effects from having every column selected. A shape of ½ is Jeffreys's for the rate of rare events: with more
+    columns than rows, a larger one puts nearly all its mass where the likelihood is flat.
     """
 
     search: Search
@@ -30,6 +31,7 @@ class Hyperprior:
     noise_shape: Array  # σ² has density ∝ (σ²)^(−shape − 1) exp(−rate/σ²)
     noise_rate: Array
     fits_noise: bool = dataclasses.field(metadata=STATIC)
+    share_shape: float = dataclasses.field(default=0.5, metadata=STATIC)
 
     @property
     def is_tied(self) -> bool:
@@ -64,6 +66,13 @@ class Hyperprior:
         if "null_weight" not in self.search.free:
             return jnp.zeros((), z.dtype)
         return jax.nn.log_sigmoid(-z[self.search.owners.index("null_weight")])
+
+    def _log_share_weight(self, z: Array) -> Array:
+        """The non-zero share's log density, over a uniform one."""
+        if "null_weight" not in self.search.free:
+            return jnp.zeros((), z.dtype)
+        logit = z[self.search.owners.index("null_weight")]
+        return (self.share_shape - 1) * jax.nn.log_sigmoid(-logit) + jax.nn.log_sigmoid(logit)
 
     def encode(self, prior: Prior) -> Array:
         z = self._unsheared(prior)
@@ -131,5 +140,5 @@ class Hyperprior:
             terms = terms.at[-1].set(self.log_noise_density(self.tied_variance(z)))
         lower, upper = self._limits()
         return jnp.where(
-            jnp.all((z >= lower - 1e-6) & (z <= upper + 1e-6)), terms.sum() - self._log_share(z) / 2, -jnp.inf
+            jnp.all((z >= lower - 1e-6) & (z <= upper + 1e-6)), terms.sum() + self._log_share_weight(z), -jnp.inf
         )

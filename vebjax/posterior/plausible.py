@@ -96,16 +96,15 @@ def _first_proposal(hyper: Hyperprior, sketch: Sketch) -> _Proposal:
 def _by_importance(search: Search, fields: Fields, count: int) -> Plausible:
     """Adaptive importance sampling on a lattice, then systematic resampling. It draws no random numbers."""
     sketch, estimate = Sketch(*fields), search.prior
-    # Hyperpriors are flat up to about `unit`, which is put well past any scale that the data could call for.
-    unit = 2 * jnp.sqrt(sketch.seen @ sketch.x**2 + sketch.error**2)
-    hyper = Hyperprior(search, unit, 0.0, 0.0, fits_noise=False)
+    # The fields pin the non-zero share down, so it needs no push towards zero, which would cost weak effects coverage.
+    hyper = Hyperprior(search, sketch.reach, 0.0, 0.0, fits_noise=False, share_shape=1.0)
     is_faithful = True
     if len(fields.t) > _LARGE and estimate.coefficients is None:
         exact, fields = objective(estimate.for_sampling(), fields), fields.binned(4)
         is_faithful = abs(objective(estimate.for_sampling(), fields) - exact) < 1
 
     first = _first_proposal(hyper, sketch)
-    standard, log_proposal = (jnp.asarray(each, unit.dtype) for each in _standard_points(len(first.centre)))
+    standard, log_proposal = (jnp.asarray(each, fields.t.dtype) for each in _standard_points(len(first.centre)))
     # Mirrored data then get mirrored points.
     standard *= jnp.where(search.where(lambda c: c.low == -np.inf) & (first.centre < 0), -1, 1)
 
@@ -125,7 +124,7 @@ def _by_importance(search: Search, fields: Fields, count: int) -> Plausible:
         return (state.number < 2) | (~fits & (state.number < _ROUNDS))
 
     last = lax.while_loop(unfinished, advance, _Round(first, standard, 0 * log_proposal, 0))
-    levels = (jnp.arange(count, dtype=unit.dtype) + 0.5) / count
+    levels = (jnp.arange(count, dtype=fields.t.dtype) + 0.5) / count
     picks = jnp.sum(jnp.cumsum(last.weights)[:-1] < levels[:, None], axis=1)
     parameters = jax.vmap(lambda z: hyper.decode(z).parameters())(last.points[picks])
     is_usable = is_faithful & (_effective_size(last.weights) > len(first.centre) + 1)

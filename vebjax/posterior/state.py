@@ -126,6 +126,13 @@ class Posterior:
         with precision(self.dtype):
             return run_batch(function, (self.search.prior, *shared), (laws, *each), row_bytes=row_bytes)
 
+    @property
+    def fields(self) -> Marginals:
+        """Fields that cost nothing more to read: those that θ was fitted on, where the marginals are yet to be found."""
+        if self.profile is None:
+            return self.marginals.value
+        return Marginals({}, self.profile.t[:, None], self.profile.d, np.ones((len(self), 1)))
+
     def allow_for_prior(self) -> None:
         """Let probabilities, intervals and draws average over θ. A sampler's do so already."""
         if self.draws is None:
@@ -185,6 +192,11 @@ class Posterior:
         some = np.unique(np.linspace(0, t.shape[1] - 1, _PLUGIN_DRAWS).astype(int))
         held = {name: np.repeat(value[:, None], len(some), axis=1) for name, value in self.parameters.items()}
         return Marginals(held, t[:, some], d, boost[:, some])
+
+    def one_draw(self, problem: int) -> np.ndarray:
+        """(p,): each coefficient drawn from its own plug-in law."""
+        laws, key = rows(self.marginals.value, [problem]), seeds(0, [problem], 0)
+        return self._over(laws, marginals.independent_draws, key, shared=(np.zeros(1),))[0, 0]
 
     def sample(self, count: int, seed: int, streams: np.ndarray) -> np.ndarray:
         """(problems, count, p)."""

@@ -73,6 +73,11 @@ class Prior:
         return "null_weight" in self.constraints
 
     @property
+    def has_code(self) -> bool:
+        """False for a user's family that was read from a file, which holds its parameters alone."""
+        return True
+
+    @property
     def cost(self) -> int:
         """Roughly how many numbers one tilt holds."""
         return 2
@@ -95,6 +100,10 @@ class Prior:
     def is_closed_form(self) -> bool:
         """Whether a tilt runs neither quadrature nor a user's code."""
         return self.coefficients is None and self.refined() is None
+
+    def at_precision(self, d: Array) -> "Prior":
+        """The law of the effects whose observations have precision d, for a family where that matters."""
+        return self
 
     def for_sampling(self) -> "Prior":
         """A prior with the same law, or very nearly, whose tilt is cheap to draw from."""

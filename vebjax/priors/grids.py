@@ -35,9 +35,9 @@ class Grid(Prior):
 
     @property
     def concentration(self) -> Array:
-        """Of the Dirichlet hyperprior on the weights, under which the non-zero share is Beta(½, 1) as in any family."""
+        """Of the Dirichlet hyperprior on the weights, under which the non-zero share is Beta(½, 2) as in any family."""
         is_zero = self.grid == 0
-        return jnp.where(is_zero, 1, 0.5 / jnp.maximum(jnp.sum(~is_zero), 1))
+        return jnp.where(is_zero, 2, 0.5 / jnp.maximum(jnp.sum(~is_zero), 1))
 
     def draw_weights(self, odds: Array, key: Array) -> Array:
         """Draw each coefficient's component from its row of `odds`, (p, components), and the weights given those."""

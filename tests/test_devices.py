@@ -13,6 +13,7 @@ from helpers import blocks_problem, regression
 from numpy.testing import assert_allclose
 
 import vebjax as vb
+from vebjax.numerics.devices import agreed
 
 
 def results(checkpoint=None):
@@ -64,5 +65,5 @@ if __name__ == "__main__":
     if processes > 1:
         local = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
         jax.distributed.initialize(address, processes, rank, **local)
-    assert jax.device_count() > 2
+    assert jax.device_count() > 2 and agreed("cores", 8 + 8 * rank) == 8
     np.save(f"{folder}/{rank}.npy", results(f"{folder}/chunks"))

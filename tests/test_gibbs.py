@@ -11,7 +11,10 @@ from scipy import stats
 
 import vebjax as vb
 from vebjax.data.designs import MatrixDesign
+from vebjax.data.regression import Regression
+from vebjax.fitting.evidence import has_any_signal
 from vebjax.methods.dice import roll
+from vebjax.priors.search import Search
 
 KNOWN = {"method": "gibbs", "fixed": True, "intercept": False}
 
@@ -36,10 +39,11 @@ def test_the_prior_and_the_noise_are_drawn_from_their_exact_posterior(n, p):
         list(itertools.product(1 - np.arange(0.05, 1, 0.1) ** 2, np.linspace(-6, 4, 21), np.linspace(-9, 5, 29)))
     )
     fits = [enumerate_spike_slab(X, y, weight, unit * np.exp(z), np.exp(noise)) for weight, z, noise in grid]
-    # The hyperprior: uniform in the root of the non-zero share, logistic in the log scale, and flat in σ.
+    # The hyperprior: Beta(½, 2) in the non-zero share, logistic in the log scale, and flat in σ.
     logs = np.array([fit[0] for fit in fits]) - 2 * np.logaddexp(grid[:, 1] / 2, -grid[:, 1] / 2) + grid[:, 2] / 2
+    logs += np.log(grid[:, 0])
     weights = np.exp(logs - logs.max()) / np.exp(logs - logs.max()).sum()
-    fit = vb.fit(X, y, method="gibbs", intercept=False, chains=8)
+    fit = vb.fit(X, y, vb.SpikeSlab, method="gibbs", intercept=False, standardize=False, chains=8)
     posterior = fit.parts[0][1]
     null_weight, scale = posterior.draws.theta[0].T
     draws = np.column_stack([null_weight, np.log(scale / unit), np.log(posterior.draws.sigma2[0])])
@@ -136,3 +140,16 @@ def test_pure_noise_selects_nothing():
     X, Y, _ = regression(200, 30, rho=0.5, share=0, responses=100)
     fit = vb.fit(X, Y, method="gibbs")
     assert np.mean(fit.pip.max(axis=1) > 0.5) <= 0.05
+
+
+@pytest.mark.parametrize("known", [False, True])
+def test_weak_signal_is_weighed_without_factorising_the_design(known, monkeypatch):
+    monkeypatch.setattr(MatrixDesign, "spectrum", property(lambda _: pytest.fail("the design was factorised")))
+    X, noise, _ = regression(300, 400, rho=0.7, share=0, responses=400)
+    dense = regression(300, 400, rho=0.7, share=1, scale=0.5, responses=400)[1]
+    rates = []
+    for Y in (noise, dense):
+        sigma2 = np.ones(400) if known else None
+        problem = Regression(MatrixDesign(X), Y.T @ X, np.sum(Y * Y, axis=0), 300, sigma2, np.zeros(400, int))
+        rates.append(has_any_signal(Search.of(vb.SpikeSlab), problem).mean())
+    assert rates[0] < 0.05 and rates[1] > 0.9

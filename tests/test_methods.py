@@ -157,3 +157,26 @@ def test_mean_field_reaches_a_stationary_prior_on_correlated_columns(x64):
         return vb.estimate(prior, t, d).objective - prior.tilt(t, d).log_norm.sum()
 
     assert fit.converged.all() and vb.batch(left_to_gain)(fit.prior, t[:, 0], d).max() < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("family", "estimate"),
+    [
+        (vb.ScaleMixture, lambda family, X, y: vb.estimate(family, *vb.fields(X, y, 1.0))),
+        pytest.param(
+            vb.Discrete, lambda family, X, y: vb.estimate(family, *vb.fields(X, y, 1.0)), marks=pytest.mark.slow
+        ),
+        pytest.param(vb.ScaleMixture, lambda *a: vb.estimate_mean_field(*a, 1.0), marks=pytest.mark.slow),
+        pytest.param(vb.ScaleMixture, lambda *a: vb.estimate_tap(*a, 1.0), marks=pytest.mark.slow),
+    ],
+    ids=["scales", "points", "mean_field", "tap"],
+)
+def test_gradients_follow_a_grid_that_the_data_place(family, estimate, x64):
+    X, y, _ = regression(600, 30, scale=4.0)
+    strongest = X[:, np.argmax(np.abs(y @ X))]
+
+    def loss(step):
+        return jax.numpy.mean(estimate(family, X, y + step * strongest).prior.tilt(y @ X, 1.0).mean ** 2)
+
+    value_and_slope = jax.jit(jax.value_and_grad(loss))
+    assert value_and_slope(0.0)[1] == pytest.approx(central_difference(lambda h: value_and_slope(h)[0], 1e-3), rel=5e-3)

@@ -93,3 +93,15 @@ def test_compare_ranks_the_true_family_first():
     x, se, _ = normal_means(200, share=0.15, scale=6.0)
     table = vb.compare(vb.fit_normal_means(x, se, family) for family in (vb.Normal, vb.SpikeSlab))
     assert table.index.tolist() == ["SpikeSlab", "Normal"] and table["delta_aic"].iloc[1] > 20
+
+
+def test_numpyros_constraints_are_honoured_or_refused():
+    def log_density(b, a):
+        return -(b**2) - jnp.sum(a) * b**4
+
+    vb.from_log_density(log_density, {"a": 0.0}, constraints={"a": dist.constraints.nonnegative}).validate()
+    with pytest.raises(ValueError, match="must lie in"):
+        vb.from_log_density(log_density, {"a": 0.0}, constraints={"a": dist.constraints.positive}).validate()
+    for constraint in (dist.constraints.ordered_vector, dist.constraints.sphere, dist.constraints.positive_integer):
+        with pytest.raises(ValueError, match="not a range or a simplex"):
+            vb.from_log_density(log_density, {"a": [1.0, 2.0]}, constraints={"a": constraint})

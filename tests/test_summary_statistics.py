@@ -97,3 +97,14 @@ def test_liability_factor_of_a_balanced_trait():
 def test_bad_input_names_its_cause(ld, n, message):
     with pytest.raises(ValueError, match=message):
         vb.fit_summary(np.ones(4), np.ones(4), n, ld)
+
+
+def test_prediction_intervals_are_in_the_traits_units():
+    X, y, _ = regression(3000, 30, rho=0.6, scale=20.0)
+    X, y = X - X.mean(axis=0), 100 * (y - y.mean())
+    fit = vb.fit_summary(*marginal(X, y), 3000, np.corrcoef(X.T), method="mean_field")
+    low, high = fit.predict_interval(X, 0.9)
+    assert np.mean((low <= y) & (y <= high)) == pytest.approx(0.9, abs=0.02)
+    assert_allclose(fit.predict_interval(X[:2], 0.9, trait_sd=y.std()), [low[:2], high[:2]], rtol=1e-2)
+    with pytest.raises(ValueError, match="give trait_sd="):
+        fit.predict_interval(X[:2])

@@ -7,7 +7,7 @@ from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from vebjax.fitting.misfit import Residuals, simulate
+from vebjax.fitting.misfit import Residuals, prior_draws, simulate
 from vebjax.fitting.result import Fit
 from vebjax.fitting.sparse import SparseFit
 from vebjax.numerics.arrays import rows
@@ -110,7 +110,7 @@ def plot_fit(fit: Fit, response: int = 0) -> Figure:
         axes.locator_params(axis="x", nbins=5)
     simulated = simulate(part, row, fit.layout.n is None)
     with precision("float64"):
-        _draw_prior(left, prior, simulated.effects)
+        _draw_prior(left, prior, prior_draws(prior, len(used)))
     exponent = fit.spread_exponent
     standardized = " (of a standardised column)" * bool((fit.layout.scale != 1).any())
     standardized = f" × SD^{exponent:g}" if exponent and exponent != 1 else standardized

@@ -5,8 +5,8 @@ to those by EM, and the fit is redone only if another form is clearly likelier. 
 stay as they are and should not wait for a compilation.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,12 +14,15 @@ from vebjax.fitting.choice import Part
 from vebjax.priors.freed import ScaledSpikeSlab, ShiftedScaledSpikeSlab, ShiftedSpikeSlab
 from vebjax.priors.spike_slab import SpikeSlab
 
-_CLEAR_GAIN = 5.0  # log-likelihood units that a freed parameter must earn: chance gives that to 1 problem in 600
+_CLEAR_GAIN = 4.0  # log-likelihood units that a freed parameter must earn: chance gives that to 1 problem in 200
 _GAIN_IN_BATCHES = 1.5  # and so much more for each further problem, where chance gives ½
 _SWITCH_GAIN = 1.0  # what another exponent must earn, beyond its prior odds, to be worth a second fit
-_SHARED_UNIT_RANGE = 20.0  # widest over narrowest spread, at which one unit for all columns is as likely as not
+_BETWEEN_GAIN = 3.0  # and what one between 0 and 1 must earn, since averaged scores flatter the middle
+_NUDGE = 0.25  # of the exponent, over which the slope of the likelihood is measured
+_SHARED_UNIT_RANGE = 30.0  # widest over narrowest spread, at which one unit for all columns is as likely as not
 _EQUAL_SPREAD = 0.35  # on the log scale, about the middle: a factor of 2 from narrowest to widest
-_FEWEST = 4  # observations from which a slab's form can be judged
+_FEWEST = 4.5  # effects in the slab, above which its form can be judged
+_ERROR_EXPONENTS = (-0.5, 0.3, 1.0)  # tried before the exponent is freed
 _OBSERVATIONS = 2048  # over all the problems of a batch that are examined, unless one alone has more
 _MOST_PROBLEMS, _DRAWS = 32, 4
 _EM_STEPS, _EM_TOLERANCE = 60, 0.02
@@ -52,18 +55,32 @@ def observations_of(parts: list[Part]) -> Observations:
     return Observations(t / d, 1 / d, columns)
 
 
-def _slab_gain(x: np.ndarray, variance: np.ndarray, widths: np.ndarray, is_shifted: bool) -> np.ndarray:
-    """(problems,): the best log-likelihood ratio against β = 0, where effect j's slab has variance s²·widths[j]."""
+class _Evidence(NamedTuple):
+    """Each observation's log-likelihood ratio against β = 0, (problems, p), and how many lie in the slab."""
+
+    terms: np.ndarray
+    members: float
+
+    @property
+    def total(self) -> float:
+        return float(self.terms.sum())
+
+
+def _evidence(observations: Observations, widths: Any = 1.0, heights: Any = None) -> _Evidence:
+    """Under the likeliest spike-and-slab where effect j's slab has variance s²·widths[j] and mean m·heights[j]."""
+    x, variance, _ = observations
 
     def total(terms: np.ndarray) -> np.ndarray:
         return terms.sum(axis=(1, 2), keepdims=True) + 1e-300
 
+    def centre_under(weights: np.ndarray) -> Any:
+        return 0.0 if heights is None else heights * total(weights * heights * x) / total(weights * heights**2)
+
     null_height = -(x * x / variance + np.log(variance)) / 2
     included = np.clip(x * x / variance / 9, 0.05, 0.95) ** 2
-    precision = included / widths
-    centre = total(precision * x) / total(precision) if is_shifted else 0.0
-    square = total(precision * (x - centre) ** 2 + 1e-3 * precision * variance) / total(included)
-    gain = np.full((len(x), 1, 1), -np.inf)
+    weights, centre = included / widths, centre_under(included / widths)
+    square = total(weights * ((x - centre) ** 2 + 1e-3 * variance)) / total(included)
+    terms = np.full((len(x), x.shape[2]), -np.inf)
     for _ in range(_EM_STEPS):
         share = np.clip(total(included) / x[0].size, 1e-12, 1 - 1e-12)
         precision = 1 / (square * widths + variance)
@@ -71,23 +88,24 @@ def _slab_gain(x: np.ndarray, variance: np.ndarray, widths: np.ndarray, is_shift
         log_odds = (np.log(precision) - excess) / 2 - null_height + np.log(share / (1 - share))
         lesser = np.exp(-np.abs(log_odds))
         included = np.where(log_odds > 0, 1, lesser) / (1 + lesser)
-        last, gain = (
-            gain,
-            (total(np.maximum(log_odds, 0) + np.log1p(lesser)) + x[0].size * np.log1p(-share)) / x.shape[1],
-        )
-        if np.all(np.abs(gain - last) < _EM_TOLERANCE):
+        last, terms = terms, np.mean(np.maximum(log_odds, 0) + np.log1p(lesser) + np.log1p(-share), axis=1)
+        if np.all(np.abs(np.sum(terms - last, axis=1)) < _EM_TOLERANCE):
             break
         weights = included * precision
-        if is_shifted:
-            centre = total(weights * x) / total(weights)
+        centre = centre_under(weights)
         # MacKay's update, which needs far fewer steps than EM's own when the slab is narrow.
         square = square * total(weights * widths * excess) / total(weights * widths)
-    return gain.ravel()
+    return _Evidence(terms, float(included.sum(axis=2).mean()))
 
 
-def _clearly_likelier(gain: np.ndarray) -> float:
-    """By how much a freed parameter's gains, one a problem, pass what chance could give."""
-    return float(gain.sum() - _CLEAR_GAIN - _GAIN_IN_BATCHES * (len(gain) - 1))
+def _margin(freed: _Evidence, plain: _Evidence) -> float:
+    """By how much the gain from one more parameter passes what chance, or a few outliers, could give."""
+    gains = freed.terms - plain.terms
+    gain, problems = gains.sum(), len(gains)
+    # Where the family is right, a gain has a variance of about twice itself. Outliers give it far more.
+    trust = np.clip(2 * gain / (gains.size * gains.var() + 1e-300), 0, 1)
+    needed = _CLEAR_GAIN + _GAIN_IN_BATCHES * (problems - 1)
+    return trust * gain - needed if freed.members > _FEWEST else -np.inf
 
 
 def thinned(observations: Observations, null: np.ndarray) -> Observations:
@@ -106,23 +124,25 @@ def family_for_means(parts: list[Part]) -> type[SpikeSlab]:
     observations = observations_of(parts)
     if len(observations.columns) > _OBSERVATIONS:
         observations = thinned(observations, parts[0][1].moments.value.null[0])
-    x, variance, columns = observations
-    if len(columns) < _FEWEST:
-        return SpikeSlab
-    exponents = (-0.5, 0.3, 1.0) if np.ptp(np.log(variance), axis=-1).max() > 2 * _EQUAL_SPREAD else ()
-    plain, shifted = (_slab_gain(x, variance, np.ones(1), is_shifted) for is_shifted in (False, True))
-    scores = {SpikeSlab: 0.0, ShiftedSpikeSlab: _clearly_likelier(shifted - plain)}
-    if exponents:
-        # A slab that is off centre can pass for one that follows the errors, so the centre is settled first.
-        is_shifted = scores[ShiftedSpikeSlab] > 0
-        widths = [variance**exponent for exponent in exponents]
-        gains = [_slab_gain(x, variance, each, is_shifted) for each in widths]
-        best = int(np.argmax(np.sum(gains, axis=1)))
-        if _clearly_likelier(gains[best] - (shifted if is_shifted else plain)) > 0:
-            other = _slab_gain(x, variance, widths[best], not is_shifted)
-            by_centre = gains[best] - other if is_shifted else other - gains[best]
-            return ShiftedScaledSpikeSlab if _clearly_likelier(by_centre) > 0 else ScaledSpikeSlab
-    return ShiftedSpikeSlab if scores[ShiftedSpikeSlab] > 0 else SpikeSlab
+    plain, shifted = _evidence(observations), _evidence(observations, heights=1.0)
+    is_shifted = _margin(shifted, plain) > 0
+    simple = ShiftedSpikeSlab if is_shifted else SpikeSlab
+    errors = np.sqrt(observations.variance)
+    if np.ptp(np.log(errors), axis=-1).max() < _EQUAL_SPREAD:
+        return simple
+
+    def likeliest(heights: Any, exponents: Sequence[float] = _ERROR_EXPONENTS) -> _Evidence:
+        each = (_evidence(observations, errors ** (2 * exponent), heights) for exponent in exponents)
+        return max(each, key=lambda evidence: evidence.total)
+
+    # A slab that is off centre can pass for one that follows the errors, so each must earn its place beside the other.
+    scaled = likeliest(None)
+    if not is_shifted and _margin(scaled, plain) <= 0:
+        return simple
+    both = max(likeliest(1.0), likeliest(errors, [1.0]), key=lambda evidence: evidence.total)
+    if _margin(both, scaled) > 0:
+        return ShiftedScaledSpikeSlab if _margin(both, shifted) > 0 else ShiftedSpikeSlab
+    return ScaledSpikeSlab if scaled.total > shifted.total else simple
 
 
 def exponent_odds(spread: np.ndarray, n: float) -> dict[float, float]:
@@ -135,7 +155,7 @@ def exponent_odds(spread: np.ndarray, n: float) -> dict[float, float]:
     if log_range / 2 <= max(_EQUAL_SPREAD, 3.5 / np.sqrt(2 * n)) and log_range < np.log(_SHARED_UNIT_RANGE):
         return {0.0: 0.0}
     odds = log_range - np.log(_SHARED_UNIT_RANGE)
-    return {0.0: 0.0, 0.5: min(odds, 0) - 1.0, 1.0: odds}
+    return {0.0: 0.0, 0.5: min(odds, 0) - _BETWEEN_GAIN, 1.0: odds}
 
 
 class Form(NamedTuple):
@@ -145,21 +165,43 @@ class Form(NamedTuple):
     is_shifted: bool
 
 
-def better_form(
-    parts: list[Part], spread: np.ndarray, present: Form, odds: dict[float, float], shifts: Sequence[bool]
-) -> Form:
-    """The likeliest form for a regression that was fitted under `present`, or that one unless another earns a refit."""
-    observations, scores = observations_of(parts), {}
-    shifts = shifts if len(observations.columns) >= _FEWEST else [present.is_shifted]
-    if len(odds) * len(shifts) == 1:
-        return present
+def _scores(observations: Observations, odds: dict[float, float], may_shift: bool, spread_to: Callable) -> dict:
+    scores = {}
     for exponent, log_odds in odds.items():
-        x, variance, _ = observations.rescaled(spread ** (exponent - present.exponent))
-        for is_shifted in shifts:
-            gain = _slab_gain(x, variance, np.ones(1), is_shifted)
-            scores[Form(exponent, is_shifted)] = log_odds + (_clearly_likelier(gain) if is_shifted else gain.sum())
-    best = max(scores, key=scores.__getitem__)
-    return best if scores[best] > scores[present] + _SWITCH_GAIN * (best.exponent != present.exponent) else present
+        rescaled = observations.rescaled(spread_to(exponent))
+        plain = _evidence(rescaled)
+        scores[Form(exponent, False)] = log_odds + plain.total
+        if may_shift:
+            scores[Form(exponent, True)] = log_odds + plain.total + _margin(_evidence(rescaled, heights=1.0), plain)
+    return scores
+
+
+def fit_best_form(
+    fit: Callable[[Form], list[Part]], spread: np.ndarray, odds: dict[float, float], may_shift: bool
+) -> tuple[Form, list[Part]]:
+    """The likeliest form of a regression's prior, and the fit under it. Most problems need one fit.
+
+    Fields lean towards the form that they were found under. So one fit's scores bound another form's gain from below,
+    and their slope bounds it from above. Where the two disagree the other is fitted too, and the scores are averaged.
+    """
+    form = Form(max(odds, key=odds.__getitem__), is_shifted=False)
+    fits, tables = {}, {}
+    while form not in fits:
+        fits[form] = fit(form)
+        if len(odds) == 1 and not may_shift:
+            break
+        observations = observations_of(fits[form])
+        tables[form.exponent] = _scores(observations, odds, may_shift, lambda to, at=form.exponent: spread ** (to - at))
+        scores = {each: np.mean([table[each] for table in tables.values()]) for each in tables[form.exponent]}
+        best = max(scores, key=lambda each: scores[each] + _SWITCH_GAIN * (each.exponent in tables))
+        if best == form and len(tables) == 1 and len(odds) > 1:
+            other = form._replace(exponent=1 - form.exponent)
+            nudged = observations.rescaled(spread ** (_NUDGE * (other.exponent - form.exponent)))
+            heights = 1.0 if form.is_shifted else None
+            slope = (_evidence(nudged, heights=heights).total - _evidence(observations, heights=heights).total) / _NUDGE
+            best = other if slope + odds[other.exponent] > odds[form.exponent] + _SWITCH_GAIN else form
+        form = best
+    return form, fits[form]
 
 
 def adaptation_notes(free: Sequence[str], exponent: float = 0.0, was_learned: bool = False) -> list[str]:

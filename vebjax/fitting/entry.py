@@ -1,6 +1,7 @@
 """`fit`, `fit_gram` and `fit_normal_means`."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from typing import Any, Literal, NamedTuple
@@ -12,7 +13,7 @@ from vebjax.data import validation as check
 from vebjax.data.correlations import Correlations
 from vebjax.data.designs import Design, GramDesign, MatrixDesign
 from vebjax.data.regression import Regression, project_out
-from vebjax.fitting.adaptation import Form, adaptation_notes, better_form, exponent_odds, family_for_means
+from vebjax.fitting.adaptation import Form, adaptation_notes, exponent_odds, family_for_means, fit_best_form
 from vebjax.fitting.choice import MethodLike, Part, check_method, is_as_published, run_method
 from vebjax.fitting.exact import fit_independent
 from vebjax.fitting.misfit import Responses
@@ -182,19 +183,15 @@ def fit_prepared(
         odds = exponent_odds(prepared.spread[~prepared.layout.constant], prepared.problem.n)
     else:
         odds = {float(standardize != "auto" and standardize): 0.0}
-    shifts = (False, True) if prior is None and adapts else (False,)
-    form, tried = Form(max(odds, key=odds.__getitem__), is_shifted=False), []
-    while form not in tried:
-        tried.append(form)
-        prepared = prepared.scaled(form.exponent)
+    scaled = functools.lru_cache(maxsize=1)(prepared.scaled)
+
+    def fit_form(form: Form) -> list[Part]:
         own = checked_search(ShiftedSpikeSlab, fixed, bounds, optimizer, p) if form.is_shifted else search
-        parts = fit_regression(prepared.problem, prepared.places, method, own, options)
-        form = better_form(parts, prepared.spread, form, odds, shifts)
-    result = prepared.finished(parts)
-    result.notes += adaptation_notes(
-        result.parts[0][1].search.free if prior is None else (), tried[-1].exponent, len(odds) > 1
-    )
-    return result
+        return fit_regression(scaled(form.exponent).problem, prepared.places, method, own, options)
+
+    form, parts = fit_best_form(fit_form, prepared.spread, odds, may_shift=prior is None and adapts)
+    notes = adaptation_notes(["mean"] * form.is_shifted, form.exponent, was_learned=len(odds) > 1)
+    return scaled(form.exponent).finished(parts, notes=notes)
 
 
 def fit(
@@ -330,7 +327,8 @@ def fit_normal_means(
     """Learn the distribution of β from independent xᵢ ~ N(βᵢ, seᵢ²). The likelihood is exact.
 
     `x` is (p,) or (p, R), and `se` a number, (p,) or (p, R). With `prior` left out, the slab's centre and its
-    dependence on the standard errors are freed where the data clearly call for it. The other arguments are those of `fit`.
+    dependence on the standard errors are freed where the data clearly call for it.
+    The other arguments are those of `fit`.
     """
     check.aligned(x=x, se=se)
     values, usable, batched = check.responses("x", x, copies=10)

@@ -9,6 +9,7 @@ import numpy as np
 from vebjax.fitting.choice import Part
 from vebjax.numerics.precision import precision
 from vebjax.posterior.state import Posterior
+from vebjax.priors.base import Prior
 
 _PROBLEMS = 20  # of a batch, that are checked
 _RESPONSE_ENTRIES = 2**22  # kept for residuals, over the first responses of a batch
@@ -95,7 +96,12 @@ class Simulated(NamedTuple):
 
     observed: np.ndarray
     z: np.ndarray
-    effects: np.ndarray  # draws from the prior, for a picture of it
+
+
+def prior_draws(prior: Prior, coefficients: int) -> np.ndarray:
+    """(simulations, coefficients), in one shape for the summary and the plot, so that they share compiled code."""
+    width = prior.coefficients or min(coefficients, _MOST_EFFECTS)
+    return np.asarray(prior.sample(jax.random.key(0), (max(_SIMULATIONS, _SIMULATED // width), width)))
 
 
 def simulate(fit: Posterior, problem: int, is_independent: bool) -> Simulated:
@@ -113,16 +119,9 @@ def simulate(fit: Posterior, problem: int, is_independent: bool) -> Simulated:
     else:
         observed = fit.one_draw(problem)[some] * root + random.standard_normal(len(some))
     with precision("float64"):
-        shape = (
-            (_SIMULATIONS, len(precisions))
-            if prior.coefficients
-            else (max(_SIMULATIONS, _SIMULATED // len(some)), len(some))
-        )
-        effects = np.asarray(prior.sample(jax.random.key(0), shape))
-        own = prior.at_precision(precisions[some])
-        local = effects if own is prior else np.asarray(own.sample(jax.random.key(0), shape))
-    local = local[:, some] if prior.coefficients else local[: 2 * _SIMULATIONS]
-    return Simulated(observed, local * root + random.standard_normal(local.shape), effects)
+        effects = prior_draws(prior.at_precision(precisions[some]), len(some))
+    effects = effects[:, some] if prior.coefficients else effects[: 2 * _SIMULATIONS]
+    return Simulated(observed, effects * root + random.standard_normal(effects.shape))
 
 
 def _distance(simulated: Simulated) -> float:
@@ -146,6 +145,7 @@ def prior_misfit(parts: list[Part], is_independent: bool, batched: bool) -> list
         is_far = fit.converged[row] and _distance(simulate(fit, row, is_independent)) > _CLEAR_DISTANCE
         findings.append(
             f"The effects clearly do not follow the fitted {fit.search.prior.name}, so intervals may mislead. "
-            "Try vb.ScaleMixture for any shape that peaks at zero, or vb.Discrete for any shape at all." * bool(is_far)
+            "Try vb.ScaleMixture (any shape that peaks at zero), vb.Discrete (any shape at all), or vb.with_features if "
+            "they differ by group or by precision." * bool(is_far)
         )
     return _first_of(findings, batched)

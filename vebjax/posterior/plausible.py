@@ -26,6 +26,7 @@ _ROUNDS = 24
 _ENOUGH = 0.3  # the effective share of the points at which the proposal fits
 _INFLATION = 1.2  # of the proposal's spread over the posterior's
 _TIGHT = 0.1  # a posterior SD of θ on its log or logit scale, below which averaging moves no probability by 0.01
+_FLAT = 30  # times the largest observation, up to which a hyperprior is then as good as flat
 _STRIPS = 8
 _THINNING = 8  # sweeps between two draws of a grid's weights
 
@@ -97,7 +98,9 @@ def _by_importance(search: Search, fields: Fields, count: int) -> Plausible:
     """Adaptive importance sampling on a lattice, then systematic resampling. It draws no random numbers."""
     sketch, estimate = Sketch(*fields), search.prior
     # The fields pin the non-zero share down, so it needs no push towards zero, which would cost weak effects coverage.
-    hyper = Hyperprior(search, sketch.reach, 0.0, 0.0, fits_noise=False, share_shape=1.0)
+    # For the same reason a slab is held near the data's reach, while without a spike the scale is left flat.
+    unit = sketch.reach * (1 if estimate.has_null else _FLAT)
+    hyper = Hyperprior(search, unit, 0.0, 0.0, fits_noise=False, share_shape=1.0)
     is_faithful = True
     if len(fields.t) > _LARGE and estimate.coefficients is None:
         exact, fields = objective(estimate.for_sampling(), fields), fields.binned(4)

@@ -1,5 +1,6 @@
 """The default spike-and-slab with more of its slab set free. The spike stays at zero."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -40,20 +41,15 @@ def _per_error(sketch: Sketch, typical_se: Array) -> Sketch:
 
 @dataclass
 class _FollowsError(Gaussian):
-    """A normal law whose SD is multiplied by (se/typical_se)^exponent when it meets an observation with that error."""
+    """The normal law at a typical standard error. An observation of precision d tilts `at(d)` in its place."""
 
-    exponent: Array
-    typical_se: Array
-
-    def _at(self, d: Array) -> Gaussian:
-        relative_precision = jnp.where(d > 0, d * self.typical_se**2, 1)
-        return Gaussian(self.mean, self.var * jnp.exp(-self.exponent * jnp.log(relative_precision)))
+    at: Callable[[Array], Gaussian]
 
     def tilt(self, t: Array, d: Array) -> tuple[Height, Part]:
-        return self._at(d).tilt(t, d)
+        return self.at(d).tilt(t, d)
 
     def envelope(self, d: Array) -> tuple[Array, Array]:
-        return self._at(d).envelope(d)
+        return self.at(d).envelope(d)
 
 
 @pytree
@@ -84,18 +80,22 @@ class ScaledSpikeSlab(SpikeSlab):
     CONSTRAINTS = {"null_weight": PROBABILITY, "scale": SCALE, "exponent": _EXPONENT, "typical_se": SCALE}
     ALWAYS_FIXED = ("typical_se",)
 
-    @property
-    def _centre(self) -> Array:
+    def _factor(self, d: Array, exponent: Array) -> Array:
+        """(se/typical_se)^exponent."""
+        return jnp.exp(-exponent / 2 * jnp.log(jnp.where(d > 0, d * self.typical_se**2, 1)))
+
+    def _centre(self, d: Array) -> Array:
         return 0.0
 
-    def law(self) -> Mixture:
-        slab = _FollowsError(self._centre, self.scale**2, self.exponent, self.typical_se)
-        return Mixture((self.null_weight, Zero()), (1 - self.null_weight, slab))
+    def at_precision(self, d: Array) -> ShiftedSpikeSlab:
+        return ShiftedSpikeSlab(self.null_weight, self.scale * self._factor(d, self.exponent), self._centre(d))
 
-    def at_precision(self, d: Array) -> SpikeSlab:
-        return ShiftedSpikeSlab(
-            self.null_weight, self.scale * (d * self.typical_se**2) ** (-self.exponent / 2), self._centre
-        )
+    def law(self) -> Mixture:
+        def slab(d: Array) -> Gaussian:
+            return Gaussian(self._centre(d), self.scale**2 * self._factor(d, 2 * self.exponent))
+
+        typical = _FollowsError(self._centre(self.typical_se**-2), self.scale**2, slab)
+        return Mixture((self.null_weight, Zero()), (1 - self.null_weight, typical))
 
     @classmethod
     def starts(cls, sketch: Sketch) -> Self:
@@ -106,19 +106,20 @@ class ScaledSpikeSlab(SpikeSlab):
 
 @pytree
 class ShiftedScaledSpikeSlab(ScaledSpikeSlab):
-    """A `ScaledSpikeSlab` whose slab is centred on `mean`."""
+    """A `ScaledSpikeSlab` whose slab is centred on mean·(se/typical_se)^mean_exponent."""
 
     mean: Array
-    CONSTRAINTS = ScaledSpikeSlab.CONSTRAINTS | {"mean": LOCATION}
+    mean_exponent: Array
+    CONSTRAINTS = ScaledSpikeSlab.CONSTRAINTS | {"mean": LOCATION, "mean_exponent": _EXPONENT}
     IS_SYMMETRIC = False
 
-    @property
-    def _centre(self) -> Array:
-        return self.mean
+    def _centre(self, d: Array) -> Array:
+        return self.mean * self._factor(d, self.mean_exponent)
 
     @classmethod
     def starts(cls, sketch: Sketch) -> Self:
-        null_weights, scales, means = _shifted_starts(sketch)
-        return cls(
-            null_weights, scales, jnp.full_like(scales, 0.5), jnp.full_like(scales, _typical_error(sketch)), means
-        )
+        typical_se = _typical_error(sketch)
+        both = zip(_shifted_starts(sketch), _shifted_starts(_per_error(sketch, typical_se)), strict=True)
+        null_weights, scales, means = (jnp.concatenate(pair) for pair in both)
+        follows = jnp.repeat(jnp.asarray([0, 1], scales.dtype), len(scales) // 2)
+        return cls(null_weights, scales, (1 + follows) / 2, jnp.full_like(scales, typical_se), means, follows)

@@ -101,6 +101,13 @@ class Design:
         values, vectors = np.linalg.eigh(self.gram)
         return Spectrum.of(vectors, np.where(values > 1e-14 * values[-1], values, 0))
 
+    @property
+    def condition_number(self) -> float:
+        """Of the correlations between the columns that vary."""
+        used = self.diagonal > 0
+        values = np.linalg.eigvalsh((self.gram * self.inverse_norms * self.inverse_norms[:, None])[np.ix_(used, used)])
+        return values[-1] / max(values[0], 1e-16)
+
     def factor(self, rank: float) -> np.ndarray:
         """F with orthogonal rows and FᵀF = XᵀX, for a design of at most that rank."""
         top = np.argsort(-self.spectrum.values)[: _padded(int(rank))]

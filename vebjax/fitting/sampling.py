@@ -27,10 +27,12 @@ from vebjax.posterior.marginals import Marginals, Moments
 from vebjax.posterior.state import Draws, Posterior
 from vebjax.priors.search import Search
 
-# As (shape, rate): free of units, and proper at zero, where the likelihood is finite if p > n.
-FLAT_IN_SIGMA = -0.5, 0.0
+# Priors for σ², as (shape, rate). Jeffreys's gives the intervals of least squares, but needs residuals to be proper.
+JEFFREYS, FLAT_IN_SIGMA = (0.0, 0.0), (-0.5, 0.0)
 _MOST_UPDATES = 2.4e7  # coordinate updates of one chain, after which a small problem gives up
 _FEW_ROWS = 256  # up to which the collapsed move pays
+_FEW_COLUMNS = 64  # likewise for collinear columns
+_ILL_CONDITIONED = 1000  # a sweep forgets its start in about this many sweeps, which is as long as a small run lasts
 _STORED = 2**26  # numbers kept as draws, over all responses
 _WORKING = 2**24  # numbers held by the chains that run together
 
@@ -50,16 +52,23 @@ def _lengths(problem: Regression, hyper: Hyperprior, options: Options) -> Length
     return Lengths(int(min(warm_up, most // 2)), int(least), most)
 
 
+def _collapses(problem: Regression, hyper: Hyperprior) -> bool:
+    """Whether to add the move that draws all of β at once: where sweeps crawl, and it is cheap."""
+    design = problem.design
+    if design.p > problem.n:
+        crawls = problem.n <= _FEW_ROWS
+    else:
+        crawls = design.p <= _FEW_COLUMNS and design.condition_number > _ILL_CONDITIONED
+    return crawls and hyper.walks and is_normal_mixture(hyper.search.prior)
+
+
 def _sample(problem: Regression, hyper: Hyperprior, options: Options) -> Outcome:
     """The outcomes of all problems, stacked."""
     design, count, lengths = problem.design, len(problem), _lengths(problem, hyper, options)
     kept = int(np.clip(_STORED // (count * design.p), 100, lengths.least * options.chains))
     working = 8 * lengths.least * options.chains * design.p
     require_memory(4 * count * kept * design.p + working, f"the draws of {count} responses on {design.p} columns")
-    collapses = (
-        problem.n <= _FEW_ROWS and design.p > problem.n and hyper.walks and is_normal_mixture(hyper.search.prior)
-    )
-    factor = design.factor(problem.n) if collapses else None
+    factor = design.factor(problem.n) if _collapses(problem, hyper) else None
 
     rounded = jax.device_put(Layouts(design.rounded_operator(), design.neighbours, factor), host())
 
@@ -102,8 +111,9 @@ def _steadied(averaged: Moments, posterior: Posterior, draws: Draw, design: Desi
 
 
 def fit_gibbs(
-    problem: Regression, search: Search, options: Options, noise_prior: tuple[float, float] = FLAT_IN_SIGMA
+    problem: Regression, search: Search, options: Options, noise_prior: tuple[float, float] | None = None
 ) -> Posterior:
+    noise_prior = noise_prior or (JEFFREYS if problem.has_residuals else FLAT_IN_SIGMA)
     hyper = Hyperprior(search, 1.0, *noise_prior, fits_noise=problem.sigma2 is None)
     draws, r_hat, effective_size, converged, steps = _sample(problem, hyper, options)
     design, (count, kept) = problem.design, draws.sigma2.shape

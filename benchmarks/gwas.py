@@ -14,6 +14,7 @@ from bed_reader import to_bed
 from harness import HERE, call_r, in_fresh_process, report, run_parts, timed
 
 import vebjax as vb
+from vebjax.genetics.ld import Blocks
 
 SHARES = (0.001, 0.001, 0.01, 0.01, 0.1, 0.1)
 
@@ -150,7 +151,7 @@ def fit_genome(p):
             np.save(f"{folder}/{len(z)}.npy", kinds[kind])
             effects.append(3 * random.standard_normal(size) * (random.random(size) < 0.005))
             z.append(kinds[kind] @ effects[-1] + roots[kind] @ random.standard_normal(size))
-        ld = vb.genetics.panel.Blocks(Path(folder), len(z))
+        ld = Blocks(Path(folder), len(z))
         seconds, fit = timed(lambda: vb.fit_summary(np.concatenate(z), None, n, ld))
     return (
         seconds,

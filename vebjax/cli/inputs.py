@@ -1,69 +1,85 @@
-"""Rows of data for `fit` and `predict`, from a table or from PLINK files joined to tables by ID."""
+"""Row labels and covariates for `fit` and `predict`, from a table or from the files that go with genotypes."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from vebjax.data.tables import MISSING, Table, key, read_table
+from vebjax.data.headers import key
+from vebjax.data.tables import Table
+from vebjax.genetics.panel import Panel
+from vebjax.genetics.phenotypes import table_for_samples
+from vebjax.genetics.plink import holds_genotypes
 
 ID_NAMES = {"", "id", "iid", "fid", "index", "unnamed: 0"}
+# Such as eid, sample_id and PatientID, but not lipid.
+_LIKE_AN_ID = re.compile(r"(?i:(.*[\W_])?e?id|(sample|subject|patient|animal|record|person)id)|.*[a-z]I[dD]")
+
+Levels = dict[str, list[str] | None]
 
 
-def is_plink(path: Path) -> bool:
-    return path.suffix == ".bed" or (not path.is_file() and Path(f"{path}.bed").is_file())
+def open_genotypes(paths: list[Path]) -> Panel | None:
+    """The genotypes that these paths name, or None if they name one table."""
+    is_pattern = "*" in str(paths[0]) and not paths[0].is_file()
+    return Panel(paths) if len(paths) > 1 or is_pattern or holds_genotypes(paths[0]) else None
+
+
+def sample_tables(panel: Panel, pheno: Path | None, covar: Path | None) -> tuple[Table, Table]:
+    """Where phenotypes and covariates are looked for. As in plink2, each falls back on the file before it."""
+    traits = table_for_samples(pheno, panel.samples, "PHENO") if pheno else panel.sample_table
+    return traits, table_for_samples(covar, panel.samples, "COVAR") if covar else traits
 
 
 def id_columns(table: Table, used: list[str]) -> list[str]:
-    """Those named like an ID, and a first column of text that is different in every row."""
-    first = table.cells.columns[0]
-    labels = [first] * (table.cells[first].is_unique and table.is_text(first))
-    return [column for column in table.cells if column not in used and (key(column) in ID_NAMES or column in labels)]
+    """Those named as IDs; and those that differ in every row, if named like an ID or standing first as text."""
+
+    def is_label(column: str) -> bool:
+        could_be = _LIKE_AN_ID.fullmatch(column) or (column == table.columns[0] and table.is_text(column))
+        return key(column) in ID_NAMES or (bool(could_be) and table.text(column).is_unique)
+
+    taken = set(used)
+    return [column for column in table.columns if column not in taken and is_label(column)]
 
 
-def covariate_levels(table: Table, columns: list[str]) -> dict[str, list[str] | None]:
-    """The categories of each covariate that is text, and None for each that is a number."""
-    return {c: sorted(set(table.cells[c].str.casefold()) - MISSING) if table.is_text(c) else None for c in columns}
+def looks_like_id(table: Table, column: str) -> bool:
+    """Distinct whole numbers in the first column may be IDs, or a predictor such as a price."""
+    text = table.text(column)
+    return column == table.columns[0] and text.is_unique and text.str.fullmatch(r"\d+").all()
 
 
-def covariate_matrix(table: Table, levels: dict[str, list[str] | None]) -> np.ndarray:
+def _categories(labels: pd.Series) -> pd.Series:
+    """One spelling for High and high, and for 1 and 1.0."""
+    return labels.str.normalize("NFC").str.casefold().str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)
+
+
+def covariate_levels(table: Table, columns: list[str], factors: list[str]) -> Levels:
+    """The sorted categories of each covariate that is text or one of `factors`, and None for each other."""
+    levels: Levels = dict.fromkeys(columns)
+    for column in columns:
+        if column in factors or table.is_text(column):
+            labels = table.labels(column).loc[lambda text: text != ""]
+            spellings = labels.groupby(_categories(labels)).first()
+            numbers = pd.to_numeric(spellings.index, errors="coerce")
+            levels[column] = spellings.iloc[np.argsort(numbers, kind="stable")].tolist()
+    return levels
+
+
+def covariate_matrix(table: Table, levels: Levels) -> pd.DataFrame:
     """With an indicator for each category but the first, and NaN where a value is missing."""
-    pieces = [np.zeros((len(table.cells), 0))]
+    columns = {}
     for name, categories in levels.items():
         column = table.find(name)
         if categories is None:
-            pieces.append(table.numbers([column]))
+            try:
+                columns[name] = table.finite_number(column)
+            except ValueError as error:
+                raise ValueError(f"{error}; if the column holds categories, name it in --factors") from None
             continue
-        text = table.cells[column].str.casefold()
-        if (unknown := ~text.isin([*categories, *MISSING])).any():
-            raise ValueError(
-                f"{table.path}, line {unknown.idxmax()}, column {column!r}: the fit "
-                f"saw no category {text[unknown].iloc[0]!r}"
-            )
-        pieces.append(
-            np.where(
-                text.isin(MISSING).to_numpy()[:, None],
-                np.nan,
-                text.to_numpy()[:, None] == np.array(categories[1:], object),
-            )
-        )
-    return np.hstack(pieces)
-
-
-def table_for_samples(path: Path, samples: pd.DataFrame) -> Table:
-    """A phenotype or covariate file, with one row for each sample, in order. Rows that it lacks are missing."""
-    table = read_table(path, lambda names: "iid" in names, "an IID column")
-    shared = ["IID"]
-    if "fid" in map(key, table.cells) and not samples["IID"].is_unique:
-        shared = ["FID", "IID"]
-    theirs = pd.MultiIndex.from_frame(table.cells[[table.find(name) for name in shared]])
-    if theirs.has_duplicates:
-        raise ValueError(f"{path}, line {table.cells.index[theirs.duplicated()][0]}: the sample is listed twice")
-    if samples.duplicated(shared).any():
-        raise ValueError(f"the .fam file repeats an IID, so {path} needs an FID column that tells those samples apart")
-    places = theirs.get_indexer(pd.MultiIndex.from_frame(samples[shared].astype(object)))
-    if (places < 0).all():
-        raise ValueError(f"no IID in {path} is in the .fam file, whose first is {samples['IID'].iloc[0]!r}")
-    cells = table.cells.iloc[places].copy()
-    cells[(places < 0)[:, None] | cells.isin(["-9", "-9.0"]).to_numpy()] = ""  # −9 is PLINK's code for missing
-    return Table(path, cells, table.separator)
+        labels = table.labels(column)
+        codes = pd.Index(_categories(pd.Series(categories, dtype="str"))).get_indexer(_categories(labels))
+        if (is_unknown := (codes < 0) & (labels != "")).any():
+            raise table.error(int(is_unknown.argmax()), column, "is not a category that the fit saw")
+        for code, category in enumerate(categories[1:], 1):
+            columns[f"{name}={category}"] = np.where(codes < 0, np.nan, codes == code)
+    return pd.DataFrame(columns, pd.RangeIndex(len(table)))

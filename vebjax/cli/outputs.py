@@ -1,25 +1,30 @@
-"""The files that `fit` and `sumstats` write."""
+"""The files that the subcommands write."""
 
 import importlib.util
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from vebjax.data.files import replacing
+from vebjax.data.files import replacing, require_writable
 from vebjax.data.tables import write_table
 from vebjax.fitting.result import Fit
 from vebjax.fitting.summary import liability_factor
+from vebjax.genetics.scores import fitted_variants, plink_command, weights_table
+from vebjax.genetics.variants import VARIANT_COLUMNS
+
+Writers = dict[str, Callable[[Path], object]]
 
 
 def check_prefix(prefix: Path) -> None:
     """Before the fit, so that its time is not lost."""
     if prefix.is_dir():
         raise ValueError(f"--out is the start of the files' names, but {prefix} is a folder: try {prefix / 'result'}")
-    prefix.parent.mkdir(parents=True, exist_ok=True)
+    require_writable(prefix.parent)
 
 
 def _plain(value: Any) -> Any:
@@ -66,29 +71,75 @@ def describe(fit: Fit, share_name: str, liability: tuple[float, float] | None) -
         }
         fit.notes.append(f"Heritability on the liability scale: {factor * share:.4g}.")
     facts = {name: value for name, value in fit.metadata.items() if not isinstance(value, dict)}
-    return _plain(summary | facts | {"notes": fit.notes})
+    return summary | facts | {"notes": fit.notes}
 
 
-def write_outputs(
-    prefix: Path, fit: Fit, summary: dict, tables: dict[str, pd.DataFrame], weights: pd.DataFrame | None, plots: bool
-) -> None:
-    """Every file appears, or none does."""
-    writers: dict[str, Any] = {
-        f"{name}.tsv": lambda path, table=table: write_table(table, path) for name, table in tables.items()
-    }
-    writers["summary.json"] = lambda path: path.write_text(json.dumps(summary, indent=2, allow_nan=False) + "\n")
-    writers["fit.npz"] = fit.save
-    if weights is not None:
-        # PLINK reads this, and must find each ID exactly as it is.
-        columns = weights[["id", "effect_allele", "coef"]]
-        writers["weights.txt"] = lambda path: columns.to_csv(path, sep="\t", index=False, float_format="%.8g")
-    if plots and importlib.util.find_spec("matplotlib"):
-        import matplotlib
+def _credible_sets(fit: Fit) -> pd.DataFrame:
+    """One row for each member of each set."""
+    sets = fit.credible_sets()
+    members = [
+        (number, j, found.probability, found.purity) for number, found in enumerate(sets, 1) for j in found.columns
+    ]
+    table = pd.DataFrame(members, columns=["set", "column", "probability", "purity"])
+    columns = table.pop("column").to_numpy(int)
+    described = fit.to_frame().reset_index()[["name", "pip", "coef"]]
+    if "variants" in fit.metadata:
+        described = described.join(fitted_variants(fit)[VARIANT_COLUMNS[1:]])
+    return table.join(described.iloc[columns].reset_index(drop=True))
 
-        matplotlib.use("agg")
-        writers["png"] = lambda path: fit.plot().savefig(path, dpi=100)
-    paths = [Path(f"{prefix}.{suffix}") for suffix in writers]
+
+def _plot_writers(fit: Fit) -> Writers:
+    import matplotlib
+
+    matplotlib.use("agg")
+    from matplotlib import pyplot
+
+    from vebjax.genetics.plots import plot_variants
+
+    def save(figure: Any, path: Path) -> None:
+        figure.savefig(path, dpi=100)
+        pyplot.close(figure)
+
+    writers: Writers = {"png": lambda path: save(fit.plot(), path)}
+    if "variants" in fit.metadata:
+        writers["variants.png"] = lambda path: save(plot_variants(fit), path)
+    return writers
+
+
+def table_writer(table: pd.DataFrame) -> Callable[[Path], None]:
+    return lambda path: write_table(table, path)
+
+
+def json_writer(contents: dict) -> Callable[[Path], object]:
+    return lambda path: path.write_text(json.dumps(_plain(contents), indent=2, allow_nan=False) + "\n")
+
+
+def write_files(prefix: Path, writers: Writers) -> list[str]:
+    """PREFIX.ENDING for each ending. Every file appears, or none does."""
+    paths = [f"{prefix}.{ending}" for ending in writers]
     with replacing(*paths) as drafts:
         for write, draft in zip(writers.values(), drafts, strict=True):
             write(draft)
-    print(fit.summary(), "\n\nWrote " + ", ".join(map(str, paths)))
+    return paths
+
+
+def write_outputs(prefix: Path, fit: Fit, summary: dict, tables: dict[str, pd.DataFrame], plots: bool) -> None:
+    """Write what every fit gives beside these tables, and print the summary."""
+    if np.size(fit.covariate_coef):
+        covariates = fit.covariate_frame().reset_index()
+        tables, summary = tables | {"covariates": covariates}, summary | {"covariates": covariates.to_dict("records")}
+    if fit.pip is not None:
+        tables = tables | {"credible_sets": _credible_sets(fit)}
+    writers: Writers = {f"{name}.tsv": table_writer(table) for name, table in tables.items()}
+    writers |= {"summary.json": json_writer(summary), "fit.npz": fit.save}
+    if has_variants := "variants" in fit.metadata:
+        # PLINK reads this, and must find each ID exactly as it is.
+        writers["weights.txt"] = lambda path: weights_table(fit).to_csv(
+            path, sep="\t", index=False, float_format="%.8g"
+        )
+    if plots and importlib.util.find_spec("matplotlib"):
+        writers |= _plot_writers(fit)
+    paths = write_files(prefix, writers)
+    print(fit.summary(), "\n\nWrote " + ", ".join(paths))
+    if has_variants:
+        print(f"To score genotypes: vebjax predict, or plink2 {plink_command(fit, Path(f'{prefix}.weights.txt'))}")

@@ -6,26 +6,48 @@ import typer
 import vebjax as vb
 from vebjax.cli import options
 from vebjax.cli.outputs import check_prefix, describe, write_outputs
-from vebjax.genetics import fit_gwas, read_sumstats
+from vebjax.genetics import Panel, fit_gwas, read_sumstats
+from vebjax.genetics.checks import count_reasons, list_counts
+from vebjax.genetics.formats import FIELDS
+from vebjax.genetics.sample_sizes import study_size
 
 
 def sumstats(
-    file: Annotated[Path, typer.Argument(help="PLINK 2, GWAS-SSF, COJO, regenie, LDSC or fastGWA, gzipped or not.")],
-    panel: Annotated[Path, typer.Option(metavar="PLINK_PREFIX", help="Reference genotypes, for LD.")],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE", help="The results of a GWAS, in one file or several.")],
+    panel: Annotated[
+        list[Path],
+        typer.Option(
+            metavar="PLINK_PREFIX", help="Reference genotypes, for LD. Repeat it, or give 'chr*', for several."
+        ),
+    ],
     out: options.Out,
-    n: Annotated[float | None, typer.Option(help="The sample size, in place of the file's.")] = None,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIELD=NAME", help=f"The file's column for a field: one of {', '.join(FIELDS)}."),
+    ] = None,
+    n: Annotated[float | None, typer.Option(help="The total sample size, in place of the file's.")] = None,
+    n_effective: Annotated[
+        float | None, typer.Option(help="The effective sample size of a binary trait, 4/(1/cases + 1/controls).")
+    ] = None,
+    case_fraction: Annotated[
+        float | None, typer.Option(help="The share of cases in the study of a binary trait.")
+    ] = None,
+    prevalence: options.Prevalence = None,
+    extract: options.Extract = None,
+    min_maf: options.MinMaf = 0.0,
+    min_info: Annotated[float, typer.Option(min=0, help="The least imputation score to keep.")] = 0.0,
+    min_n: Annotated[float, typer.Option(min=0, help="The least sample size to keep.")] = 0.0,
+    keep_ambiguous: Annotated[
+        bool, typer.Option("--keep-ambiguous", help="Trust the strand of A/T and C/G variants.")
+    ] = False,
+    increasing_alleles: Annotated[
+        bool, typer.Option("--increasing-alleles", help="Each effect allele is the one that raises the trait.")
+    ] = False,
     prior: options.Family = "SpikeSlab",
     method: options.Method = "auto",
     per_allele: Annotated[
         bool, typer.Option("--per-allele", help="Effects are i.i.d. per allele, not per standardised genotype.")
     ] = False,
-    keep_ambiguous: Annotated[
-        bool, typer.Option("--keep-ambiguous", help="Trust the strand of A/T and C/G variants.")
-    ] = False,
-    case_fraction: Annotated[
-        float | None, typer.Option(help="The share of cases in the study of a binary trait.")
-    ] = None,
-    prevalence: options.Prevalence = None,
     block_size: Annotated[int, typer.Option(min=1, help="The most variants in an LD block.")] = 1000,
     cache: Annotated[Path | None, typer.Option(help="A folder for LD blocks, in place of the user's cache.")] = None,
     seed: options.Seed = 0,
@@ -35,28 +57,39 @@ def sumstats(
     """Fit GWAS summary statistics, and write polygenic weights."""
     family = options.family(prior)
     check_prefix(out)
-    table = read_sumstats(file)
-    cases, liability = table.attrs["case_fraction"] if case_fraction is None else case_fraction, None
+    reference = Panel(panel)
+    table = read_sumstats(files, options.column_map(column))
+    print(*table.attrs["layouts"], sep="\n", end="\n\n", flush=True)
+    liability = None
     if prevalence is not None:
-        if cases is None:
-            raise ValueError("--prevalence needs the study's share of cases too: give --case-fraction")
+        if (cases := study_size(table, n, n_effective, case_fraction).case_fraction) is None:
+            raise ValueError(
+                "--prevalence needs the study's share of cases too: give --case-fraction, or --n-effective"
+            )
         vb.liability_factor(*(liability := (prevalence, cases)))  # to refuse bad values before the fit
     fit, variants, dropped = fit_gwas(
         table,
-        panel,
+        reference,
         family,
         n=n,
+        n_effective=n_effective,
+        case_fraction=case_fraction,
         standardize=not per_allele,
-        binary=cases is not None,
+        binary=prevalence is not None,
         keep_ambiguous=keep_ambiguous,
+        increasing_alleles=increasing_alleles,
+        extract=extract,
+        min_maf=min_maf,
+        min_info=min_info,
+        min_n=min_n,
         block_size=block_size,
         cache=cache,
         method=method,
         seed=seed,
         max_sweeps=max_sweeps,
     )
-    reasons = dropped["reason"].value_counts().sort_index().to_dict()
-    listed = "; ".join(f"{reason}: {count}" for reason, count in reasons.items())
-    fit.notes.append(f"{len(variants)} of {len(table)} rows were used." + f" Dropped: {listed}." * bool(reasons))
+    reasons = count_reasons(dropped["reason"])
+    listed = f" Dropped: {list_counts(reasons)}." * bool(reasons)
+    fit.notes.append(f"{len(variants)} of {len(table)} rows were used.{listed}")
     summary = describe(fit, "heritability", liability) | {"dropped": reasons}
-    write_outputs(out, fit, summary, {"variants": variants, "dropped": dropped}, variants, plots)
+    write_outputs(out, fit, summary, {"variants": variants, "dropped": dropped}, plots)

@@ -1,150 +1,202 @@
-"""Delimited text files as people save them, read as text so that errors can name the line and the value."""
+"""Tables as people save them: columns as numbers or text, with errors that name the line and the value."""
 
-import csv
-import gzip
-import itertools
+import dataclasses
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-MISSING = {"", "na", "nan", "#na", "n/a", "#n/a", "null", "none", "."}
-_SEPARATORS = ("\t", ",", ";", "|", " ")
-_HEADER_LINES = 200
+from vebjax.data.delimited import read_rows
+from vebjax.data.headers import Header, HeaderTest, find_header, key
+
+# As programs spell it. "None", "null" and "Na" are not here, since each can be a category.
+MISSING = ("", ".", "NA", "na", "NaN", "nan", "NAN", "N/A", "n/a", "#NA", "#N/A", "NULL")
+# What else may stand where a number is expected, in any letter case.
+_WORDS = {word.lower(): "nan" for word in (*MISSING, "none")} | {"true": "1", "false": "0"}
+_NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
+_FORMATTED_NUMBER = r"^[-+−$€£(]*\d[-\d.,%')\s]*$"
+_GROUPED = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"  # 1.234 or 1,234, whose mark may be for thousands
+_STREAMED_CHARACTERS = 2**24  # about 200,000 rows of a GWAS: little memory, and little overhead
+_WHOLE_CHARACTERS = 2**28  # a wide table pays for each column of each block, so its blocks are large
+_LISTED_COLUMNS = 12
 
 
-def key(name: str) -> str:
-    """Column names are matched without regard to case or padding."""
-    return name.strip().lstrip("#").casefold()
+def _matches(text: pa.ChunkedArray, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(text, pattern).to_numpy()
 
 
-@dataclass
+def _stacked(cells: pa.Table) -> pa.ChunkedArray:
+    """Every cell, column after column."""
+    return pa.chunked_array([chunk for column in cells.columns for chunk in column.chunks], pa.string())
+
+
+def _decimal_mark(cells: pa.Table, separator: str) -> str:
+    """The mark of most numbers that leave no doubt. Where none does, only semicolons speak for the comma."""
+    text = _stacked(cells)
+    if not pc.any(pc.match_substring(text, ",")).as_py():
+        return "."
+    is_clear = ~_matches(text, _GROUPED)
+    commas, points = (_matches(text, rf"^[-+]?\d*[{mark}]\d+([eE][-+]?\d+)?$") for mark in ",.")
+    lead = np.sum(commas & is_clear) - np.sum(points & is_clear)
+    return "," if lead > 0 or (lead == 0 and separator == ";" and commas.any()) else "."
+
+
+@dataclasses.dataclass(frozen=True)
 class Table:
-    """`cells` is indexed by line number."""
+    """Rows of a file, with the line that each is on, and the file's one decimal mark."""
 
     path: Path
-    cells: pd.DataFrame
-    separator: str
+    cells: pa.Table
+    lines: np.ndarray
+    decimal: str
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @cached_property
+    def columns(self) -> list[str]:
+        return self.cells.column_names
+
+    @cached_property
+    def _columns_by_key(self) -> dict[str, list[str]]:
+        groups: dict[str, list[str]] = {}
+        for column in self.columns:
+            groups.setdefault(key(column), []).append(column)
+        return groups
+
+    def has(self, name: str) -> bool:
+        return key(name) in self._columns_by_key
 
     def find(self, name: str) -> str:
-        matches = [column for column in self.cells if column == name] or [c for c in self.cells if key(c) == key(name)]
+        """The column of that name, in any letter case."""
+        matches = self._columns_by_key.get(key(name), [])
+        if name in matches:
+            return name
         if len(matches) != 1:
-            known = ", ".join(self.cells.columns[:12]) + ", ..." * (self.cells.shape[1] > 12)
-            raise ValueError(
-                f"{self.path} has {'several columns like' if matches else 'no column'} "
-                f"{name!r}; its columns are {known}"
-            )
+            known = ", ".join(self.columns[:_LISTED_COLUMNS]) + ", ..." * (len(self.columns) > _LISTED_COLUMNS)
+            problem = "several columns like" if matches else "no column"
+            raise ValueError(f"{self.path} has {problem} {name!r}; its columns are {known}")
         return matches[0]
 
-    def _parse(self, columns: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The values, and where a cell is neither a number nor missing."""
-        text = pd.Series(self.cells[columns].to_numpy().ravel(), dtype=object)
-        # A comma is a decimal mark only where that cannot be a thousands mark: with semicolons, and no points in sight.
-        if self.separator == ";" and not text.str.contains(r"\.\d").any():
-            text = text.str.replace(",", ".")
-        values = pd.to_numeric(text, errors="coerce").to_numpy(float, copy=True)
-        unread = np.flatnonzero(np.isnan(values))
-        words = text.iloc[unread].str.casefold()
-        values[unread] = words.map({"true": 1.0, "false": 0.0}).to_numpy(float)
-        bad = np.zeros(len(values), bool)
-        bad[unread] = ~words.isin(MISSING | {"true", "false"})
-        return values.reshape(-1, len(columns)), bad.reshape(-1, len(columns))
+    def take(self, rows: np.ndarray) -> "Table":
+        """The rows at these places. A place of −1 gives an empty row."""
+        taken = self.cells.take(pa.array(rows, mask=rows < 0))
+        if (rows < 0).any():
+            taken = pa.table([column.fill_null("") for column in taken.columns], self.columns)
+        return dataclasses.replace(self, cells=taken, lines=self.lines[rows])
+
+    def with_text(self, columns: dict[str, pd.Series]) -> "Table":
+        """With these columns added or replaced."""
+        cells = dict(zip(self.columns, self.cells.columns, strict=True))
+        cells |= {name: pa.array(text).cast(pa.string()) for name, text in columns.items()}
+        return dataclasses.replace(self, cells=pa.table(cells))
+
+    def text(self, column: str) -> pd.Series:
+        """The cells as they are written."""
+        return pd.Series(self.cells[column], dtype="str")
+
+    def labels(self, column: str) -> pd.Series:
+        """The text, empty where it says that the value is missing."""
+        text = self.text(column)
+        return text.mask(text.isin(MISSING), "")
+
+    def _spelled_out(self, columns: list[str]) -> pa.ChunkedArray:
+        """The cells, column after column, in the spelling that Arrow parses."""
+        text = pc.ascii_lower(_stacked(self.cells.select(columns)))
+        words = pa.array(list(_WORDS.values())).take(pc.index_in(text, pa.array(list(_WORDS))))
+        if self.decimal == ",":
+            # A point is then a thousands mark or a slip, and must not parse.
+            text = pc.replace_substring(pc.replace_substring(text, ".", "?"), ",", ".")
+        return pc.coalesce(words, text)
 
     def is_text(self, column: str) -> bool:
-        values, bad = self._parse([column])
-        return bool(
-            bad.any() and np.isnan(values).all() and not self.cells[column].str.fullmatch(r"[-+−$€£\d.,%' ]+").any()
-        )
+        """Whether the column holds words, and nothing that is meant as a number."""
+        has_words = not _matches(self._spelled_out([column]), _NUMBER).all()
+        return has_words and not _matches(self.cells[column], _FORMATTED_NUMBER).any()
+
+    def error(self, row: int, column: str, complaint: str) -> ValueError:
+        """An error that names a cell."""
+        text = self.cells[column][row].as_py()
+        return ValueError(f"{self.path}, line {self.lines[row]}, column {column!r}: {text!r} {complaint}")
+
+    def _first_error(self, columns: list[str], wrong: np.ndarray, complaint: str) -> ValueError:
+        row, place = np.argwhere(wrong.reshape(len(columns), -1).T)[0]
+        if {",", "."} & set(self.cells[columns[place]][row].as_py().strip(".")):
+            mark = "a point" if self.decimal == "." else "a comma"
+            complaint += f" (this file's decimal mark is {mark}; write no thousands marks)"
+        return self.error(row, columns[place], complaint)
 
     def numbers(self, columns: list[str], allow_missing: bool = True) -> np.ndarray:
-        """(rows, columns), with NaN for missing values."""
-        if not columns:
-            return np.zeros((len(self.cells), 0))
-        values, bad = self._parse(columns)
-        if (wrong := bad if allow_missing else ~np.isfinite(values)).any():
-            row, column = np.unravel_index(wrong.argmax(), wrong.shape)
-            text = self.cells[columns[column]].iloc[row]
-            cause = "is not a number" + " (use a point for decimals, and no thousands marks)" * ("," in text)
-            cause = cause if bad[row, column] else "is missing or infinite"
-            raise ValueError(f"{self.path}, line {self.cells.index[row]}, column {columns[column]!r}: {text!r} {cause}")
+        """(rows, columns), with NaN for missing values. Without `allow_missing`, all must be finite."""
+        text = self._spelled_out(columns)
+        try:
+            values = np.array(text.cast(pa.float64()))
+        except pa.ArrowInvalid:
+            raise self._first_error(columns, ~_matches(text, _NUMBER), "is not a number") from None
+        if not allow_missing and not np.isfinite(values).all():
+            raise self._first_error(columns, ~np.isfinite(values), "is missing or infinite")
+        return values.reshape(len(columns), len(self)).T
+
+    def number(self, column: str) -> np.ndarray:
+        """One column, with NaN for missing values."""
+        return self.numbers([column])[:, 0]
+
+    def finite_number(self, column: str) -> np.ndarray:
+        """One column, in which a value may be missing but not infinite."""
+        values = self.number(column)
+        if np.isinf(values).any():
+            raise self.error(int(np.isinf(values).argmax()), column, "is infinite")
         return values
 
-
-def _split(line: str, separator: str) -> list[str]:
-    line = " ".join(line.split()) if separator == " " else line
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
-
-
-def _find_header(lines: list[str], is_header: Callable[[set[str]], bool]) -> tuple[int, str, list[str]] | None:
-    """The first line that names the wanted columns and is as wide as the rows below it, unlike a title."""
-    found = []
-    for number, line in enumerate(lines):
-        for separator in _SEPARATORS:
-            names = _split(line, separator)
-            if sum(map(bool, names)) > 1 and is_header(set(map(key, names))):
-                below = next(
-                    (cells for cells in (_split(later, separator) for later in lines[number + 1 :]) if any(cells)),
-                    names,
-                )
-                # R leaves its column of row names out of the header.
-                if len(below) - len(names) in (0, 1):
-                    return number, separator, [""] * (len(below) - len(names)) + names
-                found.append((number, separator, names))
-    return found[0] if found else None
+    def readable_number(self, column: str) -> np.ndarray:
+        """One column, with NaN for whatever is not a number."""
+        text = self._spelled_out([column])
+        return np.array(pc.if_else(pc.match_substring_regex(text, _NUMBER), text, "nan").cast(pa.float64()))
 
 
-def read_table(path: str | os.PathLike, is_header: Callable[[set[str]], bool], expected: str) -> Table:
-    """`is_header` is given a line's cells as keys. `expected` describes such a line, for the error if there is none."""
-    path = Path(path)
-    try:
-        with (gzip.open if path.suffix.lower() in (".gz", ".bgz") else open)(path, "rt", encoding="utf-8-sig") as file:
-            lines = list(itertools.islice(file, _HEADER_LINES))
-            if (header := _find_header(lines, is_header)) is None:
-                first = next((line.strip()[:150] for line in lines if line.strip()), "")
-                raise ValueError(f"{path} has no header line with {expected}; it begins {first!r}")
-            number, separator, names = header
-            file.seek(0)
-            cells = pd.read_csv(
-                file,
-                sep=r"\s+" if separator == " " else separator,
-                skiprows=number + 1,
-                names=range(len(names) + 1),  # one spare, for a separator at the end of each row
-                index_col=False,
-                dtype=object,
-                na_filter=False,
-                skip_blank_lines=False,
-                skipinitialspace=True,
-            )
-    except (UnicodeDecodeError, EOFError, csv.Error, gzip.BadGzipFile, pd.errors.ParserError) as error:
-        raise ValueError(f"{path} cannot be read as a table in UTF-8 text: {str(error).strip()}") from None
-    text = np.frompyfunc(str.strip, 1, 1)(cells.to_numpy())
-    line_numbers, names = np.arange(len(text)) + number + 2, [*names, ""]
-    filled = text != ""
-    is_comment = np.array([cell.startswith("#") for cell in text[:, 0]], bool) & ~filled[:, 1:].any(axis=1)
-    rows = filled.any(axis=1) & ~is_comment & ~(text == np.array(names, object)).all(axis=1)
-    if filled[rows, -1].any():
-        raise ValueError(
-            f"{path}, line {line_numbers[rows & filled[:, -1]][0]}: the row has more cells than the header"
-        )
-    columns = filled[rows].any(axis=0) | np.array([bool(name) for name in names])
-    cells = pd.DataFrame(
-        text[rows][:, columns], line_numbers[rows], list(itertools.compress(names, columns)), dtype=object
-    )
-    if cells.columns.has_duplicates:
-        raise ValueError(f"{path} has more than one column named {cells.columns[cells.columns.duplicated()][0]!r}")
-    if cells.empty:
-        raise ValueError(f"{path} has a header but no rows")
-    return Table(path, cells, separator)
+def stream_table(
+    path: Path, header: Header, columns: list[str], characters: int = _STREAMED_CHARACTERS
+) -> Iterator[Table]:
+    """The named columns of a long file, in blocks of about so many characters. The first sets the decimal mark."""
+    counts = Counter(header.names)
+    if repeated := [name for name in columns if name and counts[name] > 1]:
+        raise ValueError(f"{path} has more than one column named {repeated[0]!r}")
+    decimal = None
+    for cells, lines in read_rows(path, header, columns, characters):
+        decimal = decimal or _decimal_mark(cells, header.separator)
+        yield Table(path, cells, lines, decimal)
+    if decimal is None:
+        raise ValueError(f"{path} has no rows")
+
+
+def load_table(path: Path, header: Header) -> Table:
+    """Every column of a file whose layout is known, less those with neither a name nor a value."""
+    blocks = list(stream_table(path, header, header.names, _WHOLE_CHARACTERS))
+    cells = pa.concat_tables(block.cells for block in blocks)
+    kept = [place for place, name in enumerate(header.names) if name or _matches(cells.column(place), ".").any()]
+    if sum(not header.names[place] for place in kept) > 1:
+        raise ValueError(f"{path} has more than one column with no name")
+    return Table(path, cells.select(kept), np.concatenate([block.lines for block in blocks]), blocks[0].decimal)
+
+
+def read_table(path: str | os.PathLike, is_header: HeaderTest, expected: str) -> Table:
+    """A whole table, whose header `find_header` finds with these arguments."""
+    return load_table(Path(path), find_header(Path(path), is_header, expected))
 
 
 def write_table(frame: pd.DataFrame, path: Path) -> None:
     """Tab-separated. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
-    def defuse(text: pd.Series) -> pd.Series:
-        return text.astype(str).str.replace(r"^(?=\s*[=+\-@].|[\t\r])", "'", regex=True).where(text.notna())
+    def defuse(values: pd.Series) -> pd.Series:
+        text = values.astype("str")
+        return text.mask(text.str.contains(r"^(?:\s*[=+\-@].|[\t\r])"), "'" + text)
 
     frame = frame.assign(**{name: defuse(frame[name]) for name in frame if frame[name].dtype.kind not in "biuf"})
-    frame.to_csv(path, sep="\t", index=False, na_rep="NA", float_format="%.8g")
+    header = defuse(frame.columns.to_series()).tolist()
+    frame.to_csv(path, sep="\t", header=header, index=False, na_rep="NA", float_format="%.8g")

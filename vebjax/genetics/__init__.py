@@ -3,6 +3,7 @@
 from vebjax.genetics.alignment import align
 from vebjax.genetics.gwas import GwasFit, fit_gwas
 from vebjax.genetics.panel import Panel
+from vebjax.genetics.scores import score
 from vebjax.genetics.sumstats import read_sumstats
 
-__all__ = ["GwasFit", "Panel", "align", "fit_gwas", "read_sumstats"]
+__all__ = ["GwasFit", "Panel", "align", "fit_gwas", "read_sumstats", "score"]

@@ -1,75 +1,66 @@
-"""Match variants to a panel's, and count every effect per copy of the panel's first allele."""
+"""Count every effect of a GWAS per copy of the panel's first allele."""
 
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-_COMPLEMENT = {"A": "T", "C": "G", "G": "C", "T": "A"}
+from vebjax.genetics.matching import REASONS, match_variants
+from vebjax.genetics.variants import VARIANT_COLUMNS
+
+_REPEATED, _CONFLICTING = "repeats another row", "duplicate with different statistics"
 
 
 class Alignment(NamedTuple):
     """`matched` is in the panel's order, with `panel_index`, and `sign`: −1 where the alleles were swapped.
 
-    `dropped` has every other row, with its `reason`.
+    `dropped` has every other row, with its `reason`. Both are indexed by the row's place in the GWAS.
     """
 
     matched: pd.DataFrame
     dropped: pd.DataFrame
 
 
-def match_variants(variants: pd.DataFrame, panel: pd.DataFrame, keep_ambiguous: bool = False) -> pd.DataFrame:
-    """For each row of `variants`: `panel_index`, `sign`, and a `reason` that is empty where the match holds."""
-    alleles = ["effect_allele", "other_allele"]
-    theirs = panel[["id", "chromosome", "position", *alleles]].reset_index(drop=True).reset_index(names="panel_index")
-    ours = variants.reset_index(drop=True).reset_index(names="row")
-
-    def join(rows: pd.DataFrame, on: list[str]) -> pd.DataFrame:
-        return rows[["row", *on, *alleles]].dropna().merge(theirs, on=on, suffixes=("", "_panel"))
-
-    ours["id"], theirs["id"] = ours["id"].str.casefold(), theirs["id"].str.casefold()
-    by_id = join(ours[~ours["id"].isin(["", "."])], ["id"])
-    theirs["position"] = theirs["position"].astype(float)
-    pairs = pd.concat(
-        [by_id, join(ours[~ours["row"].isin(by_id["row"])], ["chromosome", "position"])], ignore_index=True
-    )
-    effect, other, first, second = (pairs[column] for column in (*alleles, "effect_allele_panel", "other_allele_panel"))
-    flipped_effect, flipped_other = effect.map(_COMPLEMENT), other.map(_COMPLEMENT)
-    orientations = [(effect, other), (other, effect), (flipped_effect, flipped_other), (flipped_other, flipped_effect)]
-    fits = [((a == first) & (b == second)).to_numpy(bool) for a, b in orientations]
-    pairs["sign"], pairs["rank"] = np.select(fits, [1, -1, 1, -1], 0), np.select(fits, [0, 0, 1, 1], 2)
-    ambiguous = (flipped_effect == other) & (not keep_ambiguous)
-    pairs["reason"] = np.select(
-        [pairs["sign"] == 0, ambiguous], ["alleles differ from the panel's", "strand-ambiguous (A/T or C/G)"], ""
-    )
-    best = pairs.sort_values(["rank", "panel_index"]).drop_duplicates("row").set_index("row").reindex(ours["row"])
-    result = best[["panel_index", "sign", "reason"]].fillna(
-        {"panel_index": -1, "sign": 0, "reason": "not in the panel"}
-    )
-    return result.astype({"panel_index": int, "sign": int}).set_axis(variants.index)
+def _duplicates(sumstats: pd.DataFrame, rows: np.ndarray, panel_index: np.ndarray, sign: np.ndarray) -> pd.Series:
+    """A reason for each of `rows` that must go because it shares its variant with another."""
+    rows = rows[np.bincount(panel_index[rows])[panel_index[rows]] > 1]
+    shared = sumstats[["z", "se", "n"]].iloc[rows].set_axis(rows)
+    shared = shared.assign(z=shared["z"] * sign[rows], variant=panel_index[rows])
+    is_repeat = shared.duplicated()
+    # Rows that disagree all go, so that the order of the file does not matter.
+    conflicts = shared["variant"].isin(shared.loc[~is_repeat & shared.duplicated("variant"), "variant"])
+    return pd.Series(np.where(conflicts, _CONFLICTING, _REPEATED), rows)[is_repeat | conflicts]
 
 
 def align(sumstats: pd.DataFrame, panel: pd.DataFrame, keep_ambiguous: bool = False) -> Alignment:
-    """Match by ID, or by position where the ID is unknown. `panel` is `Panel.variants`.
+    """Match by position and alleles, with the ID as a help.
 
-    A/T and C/G variants read the same on both strands, so they are dropped unless the strands are known to agree.
+    Args:
+        sumstats: from `read_sumstats`.
+        panel: `Panel.variants`.
+        keep_ambiguous: keep A/T and C/G variants, which read the same on both strands, if the strands agree.
     """
-    table = sumstats.reset_index()
-    match = match_variants(table, panel, keep_ambiguous)
-    table = table.assign(
-        panel_index=match["panel_index"],
-        sign=match["sign"],
-        reason=table["reason"].where(table["reason"] != "", match["reason"]),
+    matches = match_variants(sumstats, panel, keep_ambiguous)
+    # Reasons are categories, since ten million copies of one sentence would take hundreds of megabytes.
+    own_codes, own_reasons = pd.factorize(sumstats["reason"])
+    reasons = pd.Index([*REASONS, _REPEATED, _CONFLICTING, *own_reasons]).unique()
+    codes = reasons.get_indexer(own_reasons).astype(np.int16)[own_codes]
+    codes = np.where(codes == 0, matches.reason, codes)
+    duplicates = _duplicates(sumstats, np.flatnonzero(codes == 0), matches.panel_index, matches.sign)
+    codes[duplicates.index] = reasons.get_indexer(duplicates)
+
+    table = sumstats.drop(columns="reason").reset_index()
+    rows = np.flatnonzero(codes == 0)
+    rows = rows[np.argsort(matches.panel_index[rows])]
+    panel_index, sign = matches.panel_index[rows].astype(int), matches.sign[rows].astype(int)
+    matched = table.drop(columns=VARIANT_COLUMNS).take(rows)
+    matched = matched.assign(
+        **{column: panel[column].array.take(panel_index) for column in VARIANT_COLUMNS},
+        z=matched["z"] * sign,
+        beta=matched["beta"] * sign,
+        frequency=matched["frequency"].where(sign > 0, 1 - matched["frequency"]),
+        panel_index=panel_index,
+        sign=sign,
     )
-    usable = table[table["reason"] == ""]
-    usable = usable.assign(z=usable["z"] * usable["sign"], beta=usable["beta"] * usable["sign"])
-    repeated = usable.duplicated(["panel_index", "z", "se", "n"])
-    # Rows that disagree all go, so that the order of the file does not matter.
-    conflicting = usable["panel_index"].isin(usable.loc[~repeated & usable.duplicated("panel_index"), "panel_index"])
-    table.loc[usable.index[repeated], "reason"] = "repeats another row"
-    table.loc[usable.index[conflicting], "reason"] = "duplicate with different statistics"
-    matched = usable[~repeated & ~conflicting].sort_values("panel_index").drop(columns="reason")
-    matched["frequency"] = matched["frequency"].where(matched["sign"] > 0, 1 - matched["frequency"])
-    for column in ("id", "chromosome", "position", "effect_allele", "other_allele"):
-        matched[column] = panel[column].to_numpy()[matched["panel_index"]]
-    return Alignment(matched, table[table["reason"] != ""].drop(columns=["panel_index", "sign"]))
+    reason = pd.Categorical.from_codes(codes[codes > 0], reasons).remove_unused_categories()
+    return Alignment(matched[[*table.columns, "panel_index", "sign"]], table[codes > 0].assign(reason=reason))

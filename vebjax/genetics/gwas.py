@@ -1,6 +1,7 @@
 """From a GWAS file and a reference panel to an effect-size distribution and polygenic weights."""
 
 import os
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,14 +9,13 @@ import pandas as pd
 
 from vebjax.fitting.entry import PriorLike
 from vebjax.fitting.summary import SummaryFit, fit_summary
-from vebjax.genetics.alignment import align
 from vebjax.genetics.panel import Panel
+from vebjax.genetics.paths import Paths
+from vebjax.genetics.sample_sizes import study_size
+from vebjax.genetics.screening import Extract, Filters, Screened, screen
 from vebjax.genetics.sumstats import read_sumstats
+from vebjax.genetics.variants import ALLELES, chromosome_order, variant_metadata, variant_names
 from vebjax.priors.spike_slab import SpikeSlab
-
-_SMALL_SAMPLE = 0.5  # of the usual sample size
-_FREQUENCY_GAP = 0.2
-VARIANT_COLUMNS = ["id", "effect_allele", "other_allele"]
 
 
 class GwasFit(NamedTuple):
@@ -25,82 +25,99 @@ class GwasFit(NamedTuple):
     variants: pd.DataFrame
     dropped: pd.DataFrame
 
+    def plot(self) -> Any:
+        """A matplotlib figure: inclusion probabilities by position, and the GWAS's frequencies against the panel's."""
+        from vebjax.genetics.plots import plot_variants
 
-def variant_metadata(variants: pd.DataFrame, means: Any) -> dict:
-    """What a saved fit needs in order to score other genotypes."""
-    return {"variants": {name: variants[name].to_numpy(str) for name in VARIANT_COLUMNS} | {"mean": np.asarray(means)}}
+        return plot_variants(self.fit)
+
+
+def _standard_errors(table: pd.DataFrame, from_z: bool) -> pd.Series:
+    """Those of a trait with unit variance, or the file's. A row that lacks one gets that implied by the others."""
+    standardized = 1 / (table["sd"] * np.sqrt(table["n"] - 2 + table["z"] ** 2))
+    return standardized if from_z else table["se"].fillna(standardized * (table["se"] / standardized).median())
+
+
+def _dropped_rows(sumstats: pd.DataFrame, screened: Screened, set_aside: pd.Index) -> pd.DataFrame:
+    """As the file has them, and in its order."""
+    reasons = screened.matched["reason"].copy()
+    reasons[set_aside] = "z-score contradicts the LD"
+    reasons = pd.concat([screened.unmatched.astype("str"), reasons[reasons != ""]]).sort_index()
+    table = sumstats.reset_index()
+    listed = [column for column in ("line", "id", *ALLELES, "file") if column in table]
+    return table[listed].iloc[reasons.index].assign(reason=reasons).reset_index(drop=True)
+
+
+def _frequency_metadata(matched: pd.DataFrame) -> dict:
+    """For the plot, which shows the dropped variants too."""
+    known = matched[matched["frequency"].notna()]
+    gwas, panel = (known[name].to_numpy(np.float32) for name in ("frequency", "panel_frequency"))
+    return {"frequencies": {"gwas": gwas, "panel": panel, "used": (known["reason"] == "").to_numpy()}}
 
 
 def fit_gwas(
-    sumstats: pd.DataFrame | str | os.PathLike,
-    panel: Panel | str | os.PathLike,
+    sumstats: pd.DataFrame | Paths,
+    panel: Panel | Paths,
     prior: PriorLike = SpikeSlab,
     *,
     n: float | None = None,
+    n_effective: float | None = None,
+    case_fraction: float | None = None,
     standardize: bool = True,
     binary: bool = False,
+    columns: Mapping[str, str] | None = None,
     keep_ambiguous: bool = False,
+    increasing_alleles: bool = False,
+    extract: Extract = None,
+    min_maf: float = 0.0,
+    min_info: float = 0.0,
+    min_n: float = 0.0,
     block_size: int = 1000,
     cache: str | os.PathLike | None = None,
     **options: Any,
 ) -> GwasFit:
-    """Read, align, filter and fit. `options` go to `vb.fit_summary`.
+    """Read, align, check, filter and fit. A file that does not make sense is refused, with the likely cause.
 
-    `n` overrides the file's sample sizes. By default effects are i.i.d. per standardised genotype, and with
-    `standardize=False` per allele. A binary trait is fitted on the observed scale, from its z-scores.
+    Args:
+        sumstats, panel: each a path, a list of paths or a pattern; or the result of `read_sumstats`, and a `Panel`.
+        prior: one for all the variants, as in `vb.fit`.
+        n, n_effective: the total or the effective sample size, in place of the file's.
+        case_fraction: the share of cases, in place of the file's. `fit.metadata` keeps the one that was used.
+        standardize: effects are i.i.d. per standardised genotype, or with False per allele.
+        binary: fit on the observed scale, from the z-scores. Odds ratios and counts of cases imply it.
+        columns: the file's own column for some fields, as in `read_sumstats`.
+        keep_ambiguous: trust the strand of A/T and C/G variants.
+        increasing_alleles: each effect allele is the one that raises the trait, so that no effect is negative.
+        extract: the IDs of the only variants to fit, or a file of them.
+        min_maf, min_info, min_n: the least minor allele frequency, imputation score and sample size to keep.
+        block_size, cache: the most variants in an LD block, and a folder for the blocks.
+        options: for `vb.fit_summary`.
     """
-    sumstats = sumstats if isinstance(sumstats, pd.DataFrame) else read_sumstats(sumstats)
+    sumstats = sumstats if isinstance(sumstats, pd.DataFrame) else read_sumstats(sumstats, columns)
     panel = panel if isinstance(panel, Panel) else Panel(panel)
-    binary = binary or sumstats.attrs.get("binary", False)
-    if n is None and sumstats["n"].isna().all():
-        raise ValueError("the summary statistics have no sample size: give it with n= or --n")
-    table, dropped = align(sumstats if n is None else sumstats.assign(n=n), panel.variants, keep_ambiguous)
-    if len(table):
-        calls = panel.describe(table["panel_index"].to_numpy()).set_axis(table.index)
-        # Minor allele frequencies, since files differ on which allele theirs is for.
-        gap = abs(abs(table["frequency"] - 0.5) - abs(calls["mean"] / 2 - 0.5))
-        problems = {
-            "missing sample size": ~(table["n"] > 2),
-            "sample size under half the usual": table["n"] < _SMALL_SAMPLE * table["n"].quantile(0.9),
-            "does not vary in the panel": calls["sd"] < 1e-9,
-            "allele frequency differs from the panel's": gap > _FREQUENCY_GAP,
-        }
-        table = table.join(calls).assign(reason=np.select(list(problems.values()), list(problems), ""))
-        dropped, table = (
-            pd.concat([dropped, table.loc[table["reason"] != "", dropped.columns]]),
-            table[table["reason"] == ""],
-        )
-    if table.empty:
-        counts = "; ".join(f"{reason}: {count}" for reason, count in dropped["reason"].value_counts().items())
-        raise ValueError(f"no variant is left to fit ({counts})")
+    size = study_size(sumstats, n, n_effective, case_fraction)
+    binary = binary or sumstats.attrs.get("binary", False) or case_fraction is not None or n_effective is not None
+    filters = Filters(extract, min_maf, min_info, min_n)
+    screened = screen(sumstats.assign(n=size.n), panel, filters, keep_ambiguous, increasing_alleles)
+    table = screened.matched[screened.matched["reason"] == ""]
+    table = table.iloc[np.lexsort((table["position"], chromosome_order(table["chromosome"])))]
 
-    table = table.assign(run=pd.factorize(table["chromosome"])[0]).sort_values(["run", "position", "panel_index"])
-    ld = panel.ld_blocks(table["panel_index"].to_numpy(), block_size, cache, options.get("progress"))
+    rows = table["panel_index"].to_numpy()
+    ld = panel.ld_blocks(rows, block_size, cache, options.get("progress"))
     from_z = binary or table["se"].isna().all()
-    se = 1 / (table["sd"] * np.sqrt(table["n"] - 2 + table["z"] ** 2)) if from_z else table["se"]
-    beta = pd.Series((table["z"] * se).to_numpy(), table["id"])
-    fit = fit_summary(
-        beta,
-        se.to_numpy(),
-        table["n"].to_numpy(),
-        ld,
-        prior,
-        ld_n=len(panel.samples),
-        standardize=standardize,
-        **options,
-    )
+    se = _standard_errors(table, from_z).to_numpy()
+    beta = pd.Series(table["z"].to_numpy() * se, variant_names(panel.variants, rows))
+    ld_n = len(panel.samples)
+    fit = fit_summary(beta, se, table["n"].to_numpy(), ld, prior, ld_n=ld_n, standardize=standardize, **options)
 
     scale = "standard deviations of the trait" if from_z else "the units of the file's effects"
     scale += ", on the observed (0/1) scale of a binary trait" * binary
-    fit.metadata |= variant_metadata(table, table["mean"]) | {
-        "scale": scale,
-        "binary": bool(binary),
-        "missing_calls": int(table["missing"].sum()),
-    }
+    fit.metadata |= variant_metadata(table, table["mean"]) | _frequency_metadata(screened.matched)
+    fit.metadata |= {"scale": scale, "binary": bool(binary), "missing_calls": int(table["missing"].sum())}
+    fit.metadata |= {"case_fraction": size.case_fraction} if binary else {}
+    fit.notes += [*sumstats.attrs.get("layouts", []), *size.notes]
     fit.notes.append(f"Coefficients are per copy of the effect allele, in {scale}.")
     fit.notes.append(f"{fit.metadata['missing_calls']} missing genotype calls in the panel took their variant's mean.")
-    contradictory = table[fit.set_aside].assign(reason="z-score contradicts the LD")
-    dropped = pd.concat([dropped, contradictory[dropped.columns]]).sort_index()
-    weights = table[VARIANT_COLUMNS].assign(**fit.columns(), chromosome=table["chromosome"], position=table["position"])
-    listed = [column for column in ("line", *VARIANT_COLUMNS, "reason") if column in dropped]
-    return GwasFit(fit, weights[~fit.set_aside].reset_index(drop=True), dropped[listed].reset_index(drop=True))
+    weights = table[["id", *ALLELES]].assign(**fit.columns(), **table[["chromosome", "position"]])
+    dropped = _dropped_rows(sumstats, screened, table.index[fit.set_aside])
+    return GwasFit(fit, weights[~fit.set_aside].reset_index(drop=True), dropped)

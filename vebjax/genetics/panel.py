@@ -1,120 +1,110 @@
-"""PLINK genotypes, and LD blocks computed from them."""
+"""Genotypes in one or more sets of PLINK files."""
 
 import hashlib
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import platformdirs
-from bed_reader import open_bed
 
-from vebjax.data.files import replacing
-from vebjax.data.progress import progress_bar
 from vebjax.data.validation import require_memory
-from vebjax.genetics.sumstats import chromosome_names
+from vebjax.genetics.ld import Blocks, cached_blocks
+from vebjax.genetics.paths import Paths, expand
+from vebjax.genetics.plink import GENOTYPE_SUFFIXES, Fileset, locate, open_fileset
+from vebjax.genetics.variants import PLINK_CHROMOSOMES, chromosome_names
 
-_WINDOW = 250  # variants on either side of a cut whose LD counts against it
-_STRONG = 10  # times the r² that chance alone gives
+_CALLS_AT_ONCE = 2**22  # 32 MB as float64
+_HUMAN_CODES = 26  # PLINK's numbers for human chromosomes end here
 
 
-class Genotypes(NamedTuple):
+class Calls(NamedTuple):
     """Counts of the first allele, with each missing call set to the variant's mean; and how many were missing."""
 
     counts: np.ndarray
     missing: np.ndarray
 
 
-class Blocks(Sequence):
-    """LD matrices in a folder, each read only when it is asked for."""
-
-    def __init__(self, folder: Path, count: int) -> None:
-        self.folder, self.count_ = folder, count
-
-    def __len__(self) -> int:
-        return self.count_
-
-    def __getitem__(self, index: Any) -> Any:
-        return np.load(self.folder / f"{range(len(self))[index]}.npy", mmap_mode="r")
+def _sample_ids(fileset: Fileset) -> pd.DataFrame:
+    return pd.DataFrame({name: fileset.samples.text(fileset.samples.find(name)) for name in ("FID", "IID")})
 
 
-def cut_points(costs: np.ndarray, largest: int) -> np.ndarray:
-    """The starts of blocks of at most `largest` variants that cut the least LD. A cut before i costs `costs[i]`."""
-    size = len(costs)
-    totals, previous = np.zeros(size + 1), np.zeros(size + 1, int)
-    for end in range(1, size + 1):
-        first = max(end - largest, 0)
-        previous[end] = first + totals[first:end].argmin()
-        # The small constant keeps stretches without LD from being cut into slivers.
-        totals[end] = totals[previous[end]] + (costs[end] + 1e-3 if end < size else 0)
-    starts = [previous[size]]
-    while starts[-1]:
-        starts.append(previous[starts[-1]])
-    return np.array(starts[::-1])
+def _sample_order(fileset: Fileset, first: Fileset) -> np.ndarray:
+    """Where each sample of the first file set stands in this one."""
+    own, wanted = (pd.MultiIndex.from_frame(_sample_ids(each)) for each in (fileset, first))
+    if own.equals(wanted):
+        return np.arange(len(own))
+    if not (own.is_unique and own.sort_values().equals(wanted.sort_values())):
+        raise ValueError(
+            f"{fileset.files.samples} and {first.files.samples} list different samples: "
+            "keep those in both with plink2 --keep"
+        )
+    return own.get_indexer(wanted)
+
+
+def _chromosomes(written: pd.Series) -> pd.Series:
+    """23 is X, unless the panel shows that it is of a species with more autosomes than people have."""
+    names = chromosome_names(written.drop_duplicates(), numbered={})
+    has_more = pd.to_numeric(names, errors="coerce").max() > _HUMAN_CODES or {"23", "X"} <= set(names)
+    return chromosome_names(written, {} if has_more else PLINK_CHROMOSOMES)
 
 
 class Panel:
-    """A PLINK 1 file set (.bed, .bim, .fam). The first allele of the .bim is the one counted."""
+    """PLINK genotypes, as .bed or .pgen files. The allele counted is the first of a .bim, or the first ALT of a .pvar.
 
-    def __init__(self, prefix: str | os.PathLike) -> None:
-        stem = str(prefix).removesuffix(".bed")
-        self._paths = [Path(stem + suffix) for suffix in (".bed", ".bim", ".fam")]
-        if absent := [path for path in self._paths if not path.is_file()]:
-            raise FileNotFoundError(f"{absent[0]} does not exist: a PLINK prefix needs .bed, .bim and .fam files")
-        self._bed = bed = open_bed(self._paths[0])
-        self.variants = pd.DataFrame(
-            {
-                "id": bed.sid,
-                "chromosome": chromosome_names(pd.Series(bed.chromosome)),
-                "position": bed.bp_position,
-                "effect_allele": np.char.upper(bed.allele_1),
-                "other_allele": np.char.upper(bed.allele_2),
-            }
-        )
-        self.samples = pd.DataFrame({"FID": bed.fid, "IID": bed.iid})
+    Args:
+        prefix: that of the files; or a list, or a pattern such as "chr*", of file sets with the same samples.
+
+    `variants` has id, chromosome, position, effect_allele and other_allele, and `samples` has FID and IID.
+    `sample_table` is the whole .fam or .psam file.
+    """
+
+    def __init__(self, prefix: Paths) -> None:
+        files = dict.fromkeys(map(locate, expand(prefix, GENOTYPE_SUFFIXES)))
+        self._filesets = list(map(open_fileset, files))
+        first = self._filesets[0]
+        self._sample_orders = [_sample_order(fileset, first) for fileset in self._filesets]
+        self._starts = np.cumsum([0, *(len(fileset.variants) for fileset in self._filesets)])
+        variants = pd.concat([fileset.variants for fileset in self._filesets], ignore_index=True)
+        self.variants = variants.assign(chromosome=_chromosomes(variants["chromosome"]))
+        self.samples, self.sample_table = _sample_ids(first), first.samples
+
+    def _read(self, variants: np.ndarray, samples: np.ndarray) -> np.ndarray:
+        owners = np.searchsorted(self._starts, variants, "right") - 1
+        counts = np.empty((len(samples), len(variants)), order="F")
+        for owner in np.unique(owners):
+            read, order = self._filesets[owner].read, self._sample_orders[owner][samples]
+            for columns in self.chunks(np.flatnonzero(owners == owner)):
+                counts[:, columns] = read(variants[columns] - self._starts[owner], order)
+        return counts
+
+    def chunks(self, items: np.ndarray) -> list[np.ndarray]:
+        """Split an array with one item a variant into pieces whose genotypes take little memory."""
+        return np.array_split(items, len(items) * len(self.samples) // _CALLS_AT_ONCE + 1)
 
     def genotypes(
         self, variants: Any = slice(None), samples: Any = slice(None), means: np.ndarray | None = None
-    ) -> Genotypes:
-        """`means` fills missing calls in place of these samples' own means."""
-        variants, samples = np.arange(len(self.variants))[variants], np.arange(len(self.samples))[samples]
+    ) -> Calls:
+        """(samples, variants) counts, by any NumPy index of each. `means` fills missing calls, if given."""
+        variants, samples = self.variants.index.to_numpy()[variants], self.samples.index.to_numpy()[samples]
         require_memory(
             2 * len(variants) * len(samples), f"the genotypes of {len(samples)} samples at {len(variants)} variants"
         )
-        counts = self._bed.read(np.s_[samples, variants], dtype="float64")
+        counts = self._read(variants, samples)
         absent = np.isnan(counts)
         counts[absent] = 0
         means = counts.sum(axis=0) / np.maximum(np.sum(~absent, axis=0), 1) if means is None else means
         np.copyto(counts, means, where=absent)
-        return Genotypes(counts, absent.sum(axis=0))
+        return Calls(counts, absent.sum(axis=0))
 
-    def describe(self, variants: np.ndarray) -> pd.DataFrame:
-        """The mean, SD and number of missing calls of each variant."""
-        pieces = (
-            self.genotypes(chunk) for chunk in np.array_split(variants, len(variants) * len(self.samples) // 2**22 + 1)
-        )
+    def describe(self, variants: np.ndarray, samples: Any = slice(None)) -> pd.DataFrame:
+        """The mean, SD and number of missing calls of each of these variants, in these samples."""
+        pieces = (self.genotypes(chunk, samples) for chunk in self.chunks(variants))
         table = np.vstack(
             [np.column_stack([counts.mean(axis=0), counts.std(axis=0), missing]) for counts, missing in pieces]
         )
         return pd.DataFrame(table, columns=["mean", "sd", "missing"])
-
-    def _normalized(self, variants: np.ndarray) -> np.ndarray:
-        counts = self.genotypes(variants).counts
-        counts -= counts.mean(axis=0)
-        return counts / np.maximum(np.linalg.norm(counts, axis=0), 1e-300)
-
-    def _cut_costs(self, variants: np.ndarray) -> np.ndarray:
-        """The sum of the strong r² that each cut would sever."""
-        changes = np.zeros(len(variants) + 1)
-        for start in range(0, len(variants), _WINDOW):
-            columns = self._normalized(variants[start : start + 2 * _WINDOW])
-            squares = np.tril(np.triu((columns[:, :_WINDOW].T @ columns) ** 2, 1), _WINDOW)
-            squares[squares < _STRONG / len(self.samples)] = 0
-            changes[start + 1 : start + 1 + squares.shape[0]] += squares.sum(axis=1)
-            changes[start + 1 : start + 1 + squares.shape[1]] -= squares.sum(axis=0)
-        return np.maximum(np.cumsum(changes)[:-1], 0)
 
     def ld_blocks(
         self,
@@ -125,22 +115,17 @@ class Panel:
     ) -> Blocks:
         """Correlation matrices of the variants, in the order given, cut between chromosomes and where LD is weakest.
 
-        They are kept under `cache`, by default the user's cache folder, for the next run on the same variants.
+        Args:
+            variants: rows of `self.variants`.
+            largest: the most variants in a block.
+            cache: a folder in which to keep them for the next run, in place of the user's cache folder.
+            progress: whether to show a bar.
         """
-        digest = hashlib.sha256(np.asarray([largest, *variants], np.int64).tobytes())
-        for path in self._paths[:2]:
+        digest = hashlib.sha256(np.append(largest, variants).astype(np.int64).tobytes())
+        for path in (path for fileset in self._filesets for path in fileset.files):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         folder = Path(cache or platformdirs.user_cache_path("vebjax") / "ld") / digest.hexdigest()[:24]
-        if not folder.exists():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            chromosomes = self.variants["chromosome"].to_numpy()[variants]
-            blocks = []
-            for stretch in np.split(variants, np.flatnonzero(chromosomes[1:] != chromosomes[:-1]) + 1):
-                blocks += np.split(stretch, cut_points(self._cut_costs(stretch), largest)[1:])
-            with replacing(folder) as (draft,):
-                draft.mkdir()
-                for number, block in enumerate(progress_bar(progress, blocks, desc="LD blocks")):
-                    columns = self._normalized(block)
-                    np.save(draft / f"{number}.npy", (columns.T @ columns).astype(np.float32))
-        return Blocks(folder, len(list(folder.glob("*.npy"))))
+        chromosomes = pd.factorize(self.variants["chromosome"].iloc[variants])[0]
+        stretches = np.split(variants, np.flatnonzero(np.diff(chromosomes)) + 1)
+        return cached_blocks(folder, lambda some: self.genotypes(some).counts, stretches, largest, progress)

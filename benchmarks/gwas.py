@@ -1,22 +1,28 @@
-"""Summary statistics: height on chromosome 22, simulated mouse traits beside LDpred2 and viprs, and genome scale."""
+"""Summary statistics: height on chromosome 22, mouse traits beside LDpred2 and viprs, genome scale, and reading."""
 
 import functools
+import gzip
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from bed_reader import to_bed
 from harness import HERE, call_r, in_fresh_process, report, run_parts, timed
+from pyarrow import csv
 
 import vebjax as vb
 from vebjax.genetics.ld import Blocks
+from vebjax.genetics.screening import Filters, screen
 
 SHARES = (0.001, 0.001, 0.01, 0.01, 0.1, 0.1)
+CHROMOSOMES = 20
 
 
 def height(options):
@@ -167,5 +173,62 @@ def genome(_):
         report("  GB", peak, most=8)
 
 
+def write_large_gwas(folder, rows, step):
+    """A gzipped regenie file, and a panel of every `step`th variant in which half have their alleles swapped."""
+    random, bases, count = np.random.default_rng(0), np.array(list("AGTC")), rows // CHROMOSOMES
+    with gzip.open(folder / "gwas.regenie.gz", "wb", compresslevel=1) as gwas, open(folder / "panel.bim", "wb") as bim:
+        gwas.write(b"CHROM GENPOS ID ALLELE0 ALLELE1 A1FREQ INFO N TEST BETA SE CHISQ LOG10P EXTRA\n")
+        for chromosome in range(1, CHROMOSOMES + 1):
+            first, z, se = random.integers(4, size=count), random.standard_normal(count), random.uniform(1, 9, count)
+            table = pd.DataFrame(
+                {
+                    "CHROM": chromosome,
+                    "GENPOS": np.cumsum(random.integers(1, 500, count)),
+                    "ID": "rs" + pd.Series(CHROMOSOMES * random.permutation(count) + chromosome + 10**7).astype("str"),
+                    "ALLELE0": bases[first],
+                    "ALLELE1": bases[first ^ 1],
+                    "A1FREQ": random.uniform(0.4, 0.6, count).round(6),
+                    "INFO": random.uniform(0.5, 1, count).round(6),
+                    "N": 400_000,
+                    "TEST": "ADD",
+                    "BETA": (z * se / 1000).round(8),
+                    "SE": (se / 1000).round(8),
+                    "CHISQ": (z**2).round(5),
+                    "LOG10P": (z**2 / 4).round(5),
+                    "EXTRA": "NA",
+                }
+            )
+            panel = table[::step].assign(CM=0)[["CHROM", "ID", "CM", "GENPOS", "ALLELE0", "ALLELE1"]]
+            swapped = random.random(len(panel)) < 0.5
+            panel.loc[swapped, ["ALLELE0", "ALLELE1"]] = panel.loc[swapped, ["ALLELE1", "ALLELE0"]].to_numpy()
+            for frame, file, separator in ((table, gwas, " "), (panel, bim, "\t")):
+                options = csv.WriteOptions(include_header=False, delimiter=separator, quoting_style="none")
+                csv.write_csv(pa.Table.from_pandas(frame, preserve_index=False), file, options)
+    # Four samples fill one byte a variant: this one holds the counts 2, 1, 1 and 0.
+    (folder / "panel.bed").write_bytes(b"\x6c\x1b\x01" + b"\xe8" * (rows // step))
+    (folder / "panel.fam").write_text("".join(f"f{i} i{i} 0 0 0 -9\n" for i in range(4)))
+
+
+def read_and_align(folder):
+    def run():
+        table = vb.genetics.read_sumstats(folder / "gwas.regenie.gz")
+        return screen(table, vb.genetics.Panel(folder / "panel"), Filters(), False, False).matched
+
+    start = time.process_time()
+    seconds, matched = timed(run)
+    return seconds, time.process_time() - start, int((matched["reason"] == "").sum())
+
+
+def reading(_):
+    """Everything that `fit_gwas` does before the LD: reading both files, aligning, and checking."""
+    rows, step = 10**7, 10
+    with tempfile.TemporaryDirectory() as folder:
+        in_fresh_process(write_large_gwas, Path(folder), rows, step)
+        (seconds, cpu_seconds, used), peak = in_fresh_process(read_and_align, Path(folder))
+    report(f"{rows} rows, of which {used} match a panel of {rows // step}: seconds", seconds, most=60)
+    report("  CPU-seconds", cpu_seconds)
+    report("  GB", peak, most=3)
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, height, mice, genome)
+    run_parts(__doc__, height, mice, genome, reading)

@@ -8,6 +8,9 @@ _RIDGE = 1e-5  # above the rounding of single-precision LD
 _SHRINKAGES = np.geomspace(1e-3, 0.9, 30)
 _SIGNALS = np.append(0, np.geomspace(1e-3, 1e3, 25))
 _SURPRISE = 5.0  # standard deviations
+# A panel makes some variants twins that the population does not, which gives residuals heavy tails: clean statistics
+# pass 5 standard deviations at one variant in 4,000, and reach 6.5. A block is suspect only well beyond that.
+_PANEL_SURPRISE = 8.5
 _ROUNDS = 5
 
 
@@ -28,7 +31,7 @@ class Repair(NamedTuple):
         return gram
 
 
-def _contradictions(precision: np.ndarray, z: np.ndarray, flips_only: bool) -> np.ndarray:
+def _contradictions(precision: np.ndarray, z: np.ndarray, least_surprise: float, flips_only: bool) -> np.ndarray:
     """Variants whose z the others predict well, and wrongly, worst first.
 
     A real effect also departs from that prediction, but by no more than its own z allows. These would need a joint
@@ -38,7 +41,7 @@ def _contradictions(precision: np.ndarray, z: np.ndarray, flips_only: bool) -> n
     while found.mean() < 0.2:
         joint, diagonal = precision @ z, np.where(found, 1, np.diagonal(precision))
         predicted, surprise = z - joint / diagonal, np.abs(joint) / np.sqrt(diagonal)
-        suspect = ~found & (surprise > _SURPRISE) & (np.abs(joint) > 3 * np.maximum(np.abs(z), np.abs(predicted)))
+        suspect = ~found & (surprise > least_surprise) & (np.abs(joint) > 3 * np.maximum(np.abs(z), np.abs(predicted)))
         if flips_only:
             suspect &= (np.abs(z + predicted) * np.sqrt(diagonal) < np.minimum(surprise / 3, 4)) & (diagonal > 5)
         if not suspect.any():
@@ -63,7 +66,7 @@ def _as_in_sample(ld: np.ndarray, z: np.ndarray) -> Repair | None:
     if np.abs(z).max() > 3:
         root = lapack.dtrtri(factor, lower=True)[0]
         if np.max(np.abs(joint) / np.linalg.norm(root, axis=0)) > _SURPRISE:
-            kept = ~_contradictions(root.T @ root, z, flips_only=True)
+            kept = ~_contradictions(root.T @ root, z, _SURPRISE, flips_only=True)
     if kept.all():
         return Repair(kept, explained=z @ joint)
     rest = _as_in_sample(ld[np.ix_(kept, kept)], z[kept])
@@ -90,8 +93,11 @@ class _Model:
         return int(misfit.argmin()), misfit.min()
 
     def flips(self, z: np.ndarray) -> np.ndarray:
-        """Variants that fit far better with the other sign. Left in, they raise the shrinkage that would hide them."""
-        found = np.zeros(len(z), bool)
+        """Variants that fit far better with the other sign. Left in, they raise the shrinkage that would hide them.
+
+        Each must be surprising, and together they must be more so than the panel's own errors can be.
+        """
+        found, excess = np.zeros(len(z), bool), 0.0
         while found.mean() < 0.2:
             row, misfit = self.best(z)
             joint, diagonal = (
@@ -99,10 +105,12 @@ class _Model:
                 self.vectors**2 @ (1 / self.shrunk[row]),
             )
             candidate = np.arange(len(z)) == np.argmax(z * (joint - z * diagonal))
-            if misfit - self.best(np.where(candidate, -z, z))[1] < _SURPRISE**2:
+            gain = misfit - self.best(np.where(candidate, -z, z))[1]
+            if gain < _SURPRISE**2:
                 break
             found, z = found ^ candidate, np.where(candidate, -z, z)
-        return found
+            excess += gain - _SURPRISE**2
+        return found & (excess > _PANEL_SURPRISE**2 - _SURPRISE**2)
 
 
 def _as_outside(ld: np.ndarray, z: np.ndarray, ld_n: float) -> Repair:
@@ -119,7 +127,7 @@ def _as_outside(ld: np.ndarray, z: np.ndarray, ld_n: float) -> Repair:
         inflation = 1 + signal / ld_n
         if not (found := model.flips(own)).any():
             precision = model.vectors / model.shrunk[row] @ model.vectors.T
-            found = _contradictions(precision, own / np.sqrt(inflation), flips_only=False)
+            found = _contradictions(precision, own / np.sqrt(inflation), _PANEL_SURPRISE, flips_only=False)
         kept[kept] = ~found
         if not found.any():
             break

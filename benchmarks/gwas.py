@@ -212,11 +212,11 @@ def write_large_gwas(folder, rows, step):
 def read_and_align(folder):
     def run():
         table = vb.genetics.read_sumstats(folder / "gwas.regenie.gz")
-        return screen(table, vb.genetics.Panel(folder / "panel"), Filters(), False, False).matched
+        return screen(table, vb.genetics.Panel(folder / "panel"), Filters(), False, False).is_kept
 
     start = time.process_time()
-    seconds, matched = timed(run)
-    return seconds, time.process_time() - start, int((matched["reason"] == "").sum())
+    seconds, is_kept = timed(run)
+    return seconds, time.process_time() - start, int(is_kept.sum())
 
 
 def reading(_):

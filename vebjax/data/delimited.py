@@ -26,6 +26,16 @@ def _width_error(path: Path, line: int, header: Header, comparison: str) -> Valu
     return ValueError(f"{path}, line {line}: the row has {comparison} cells than the {len(header.names)} columns")
 
 
+def _tidied(text: str, separator: str) -> str:
+    """Arrow wants one character between cells, and a quotation mark right after it."""
+    if separator != WHITESPACE:
+        return text.replace(f'{separator} "', f'{separator}"')
+    text = text.replace("\t", " ")
+    if "  " in f" {text}".replace("\n", " "):  # going line by line is slow, and most files do not need it
+        return "\n".join([" ".join(line.split()) for line in text.split("\n")]) or "\n"
+    return text
+
+
 def _parse(path: Path, text: str, first_line: int, header: Header, places: list[int]) -> Rows:
     """The cells at `places` of each row. Arrow hands back rows of another width, which are mended or refused."""
     irregular: dict[int, str] = {}
@@ -97,11 +107,7 @@ def read_rows(path: Path, header: Header, columns: list[str], characters: int) -
             file.readline()
         first_line = header.line + 1
         while text := file.read(characters) + file.readline():
-            if header.separator == WHITESPACE:
-                text = "\n".join([" ".join(line.split()) for line in text.split("\n")]) or "\n"
-            else:
-                text = text.replace(f'{header.separator} "', f'{header.separator}"')
-            cells, lines = _parse(path, text, first_line, header, places)
+            cells, lines = _parse(path, _tidied(text, header.separator), first_line, header, places)
             first_line += text.count("\n")
             if not (has_data := _holds_data(cells, names)).all():
                 cells, lines = cells.filter(has_data), lines[has_data]

@@ -24,6 +24,7 @@ _FORMATTED_NUMBER = r"^[-+−$€£(]*\d[-\d.,%')\s]*$"
 _GROUPED = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"  # 1.234 or 1,234, whose mark may be for thousands
 _STREAMED_CHARACTERS = 2**24  # about 200,000 rows of a GWAS: little memory, and little overhead
 _WHOLE_CHARACTERS = 2**28  # a wide table pays for each column of each block, so its blocks are large
+_WRITTEN_ROWS = 2**18  # at once, so that millions of dropped rows are not copied whole
 _LISTED_COLUMNS = 12
 
 
@@ -190,6 +191,11 @@ def read_table(path: str | os.PathLike, is_header: HeaderTest, expected: str) ->
     return load_table(Path(path), find_header(Path(path), is_header, expected))
 
 
+def release_memory() -> None:
+    """Hand back what Arrow has freed, which it would keep and NumPy cannot use."""
+    pa.default_memory_pool().release_unused()
+
+
 def write_table(frame: pd.DataFrame, path: Path) -> None:
     """Tab-separated. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
@@ -197,6 +203,10 @@ def write_table(frame: pd.DataFrame, path: Path) -> None:
         text = values.astype("str")
         return text.mask(text.str.contains(r"^(?:\s*[=+\-@].|[\t\r])"), "'" + text)
 
-    frame = frame.assign(**{name: defuse(frame[name]) for name in frame if frame[name].dtype.kind not in "biuf"})
+    texts = [name for name in frame if frame[name].dtype.kind not in "biuf"]
     header = defuse(frame.columns.to_series()).tolist()
-    frame.to_csv(path, sep="\t", header=header, index=False, na_rep="NA", float_format="%.8g")
+    with path.open("w", encoding="utf-8", newline="") as file:
+        for start in range(0, max(len(frame), 1), _WRITTEN_ROWS):
+            rows = frame[start : start + _WRITTEN_ROWS]
+            rows = rows.assign(**{name: defuse(rows[name]) for name in texts})
+            rows.to_csv(file, sep="\t", header=start == 0 and header, index=False, na_rep="NA", float_format="%.8g")

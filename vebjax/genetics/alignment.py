@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from vebjax.data.tables import release_memory
 from vebjax.genetics.matching import REASONS, match_variants
 from vebjax.genetics.variants import VARIANT_COLUMNS
 
@@ -32,14 +33,8 @@ def _duplicates(sumstats: pd.DataFrame, rows: np.ndarray, panel_index: np.ndarra
     return pd.Series(np.where(conflicts, _CONFLICTING, _REPEATED), rows)[is_repeat | conflicts]
 
 
-def align(sumstats: pd.DataFrame, panel: pd.DataFrame, keep_ambiguous: bool = False) -> Alignment:
-    """Match by position and alleles, with the ID as a help.
-
-    Args:
-        sumstats: from `read_sumstats`.
-        panel: `Panel.variants`.
-        keep_ambiguous: keep A/T and C/G variants, which read the same on both strands, if the strands agree.
-    """
+def aligned_rows(sumstats: pd.DataFrame, panel: pd.DataFrame, keep_ambiguous: bool) -> tuple[pd.DataFrame, pd.Series]:
+    """`align`, with a reason for every row in place of the dropped ones. It is empty for those that match."""
     matches = match_variants(sumstats, panel, keep_ambiguous)
     # Reasons are categories, since ten million copies of one sentence would take hundreds of megabytes.
     own_codes, own_reasons = pd.factorize(sumstats["reason"])
@@ -53,6 +48,7 @@ def align(sumstats: pd.DataFrame, panel: pd.DataFrame, keep_ambiguous: bool = Fa
     rows = np.flatnonzero(codes == 0)
     rows = rows[np.argsort(matches.panel_index[rows])]
     panel_index, sign = matches.panel_index[rows].astype(int), matches.sign[rows].astype(int)
+    release_memory()
     matched = table.drop(columns=VARIANT_COLUMNS).take(rows)
     matched = matched.assign(
         **{column: panel[column].array.take(panel_index) for column in VARIANT_COLUMNS},
@@ -62,5 +58,23 @@ def align(sumstats: pd.DataFrame, panel: pd.DataFrame, keep_ambiguous: bool = Fa
         panel_index=panel_index,
         sign=sign,
     )
-    reason = pd.Categorical.from_codes(codes[codes > 0], reasons).remove_unused_categories()
-    return Alignment(matched[[*table.columns, "panel_index", "sign"]], table[codes > 0].assign(reason=reason))
+    return matched[[*table.columns, "panel_index", "sign"]], pd.Series(pd.Categorical.from_codes(codes, reasons))
+
+
+def dropped_rows(sumstats: pd.DataFrame, reason: pd.Series) -> pd.DataFrame:
+    """The rows whose `reason` is not empty, with their line and that reason."""
+    release_memory()
+    dropped = sumstats.reset_index().assign(reason=reason)[reason != ""]
+    return dropped.assign(reason=dropped["reason"].cat.remove_unused_categories())
+
+
+def align(sumstats: pd.DataFrame, panel: pd.DataFrame, keep_ambiguous: bool = False) -> Alignment:
+    """Match by position and alleles, with the ID as a help.
+
+    Args:
+        sumstats: from `read_sumstats`.
+        panel: `Panel.variants`.
+        keep_ambiguous: keep A/T and C/G variants, which read the same on both strands, if the strands agree.
+    """
+    matched, reason = aligned_rows(sumstats, panel, keep_ambiguous)
+    return Alignment(matched, dropped_rows(sumstats, reason))

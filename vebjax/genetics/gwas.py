@@ -9,6 +9,7 @@ import pandas as pd
 
 from vebjax.fitting.entry import PriorLike
 from vebjax.fitting.summary import SummaryFit, fit_summary
+from vebjax.genetics.alignment import dropped_rows
 from vebjax.genetics.panel import Panel
 from vebjax.genetics.paths import Paths
 from vebjax.genetics.sample_sizes import study_size
@@ -38,21 +39,11 @@ def _standard_errors(table: pd.DataFrame, from_z: bool) -> pd.Series:
     return standardized if from_z else table["se"].fillna(standardized * (table["se"] / standardized).median())
 
 
-def _dropped_rows(sumstats: pd.DataFrame, screened: Screened, set_aside: pd.Index) -> pd.DataFrame:
-    """As the file has them, and in its order."""
-    reasons = screened.matched["reason"].copy()
-    reasons[set_aside] = "z-score contradicts the LD"
-    reasons = pd.concat([screened.unmatched.astype("str"), reasons[reasons != ""]]).sort_index()
-    table = sumstats.reset_index()
-    listed = [column for column in ("line", "id", *ALLELES, "file") if column in table]
-    return table[listed].iloc[reasons.index].assign(reason=reasons).reset_index(drop=True)
-
-
-def _frequency_metadata(matched: pd.DataFrame) -> dict:
+def _frequency_metadata(screened: Screened) -> dict:
     """For the plot, which shows the dropped variants too."""
-    known = matched[matched["frequency"].notna()]
-    gwas, panel = (known[name].to_numpy(np.float32) for name in ("frequency", "panel_frequency"))
-    return {"frequencies": {"gwas": gwas, "panel": panel, "used": (known["reason"] == "").to_numpy()}}
+    gwas, panel = (screened.matched[name].to_numpy(np.float32) for name in ("frequency", "panel_frequency"))
+    is_known = ~np.isnan(gwas)
+    return {"frequencies": {"gwas": gwas[is_known], "panel": panel[is_known], "used": screened.is_kept[is_known]}}
 
 
 def fit_gwas(
@@ -99,7 +90,7 @@ def fit_gwas(
     binary = binary or sumstats.attrs.get("binary", False) or case_fraction is not None or n_effective is not None
     filters = Filters(extract, min_maf, min_info, min_n)
     screened = screen(sumstats.assign(n=size.n), panel, filters, keep_ambiguous, increasing_alleles)
-    table = screened.matched[screened.matched["reason"] == ""]
+    table = screened.matched[screened.is_kept]
     table = table.iloc[np.lexsort((table["position"], chromosome_order(table["chromosome"])))]
 
     rows = table["panel_index"].to_numpy()
@@ -109,15 +100,16 @@ def fit_gwas(
     beta = pd.Series(table["z"].to_numpy() * se, variant_names(panel.variants, rows))
     ld_n = len(panel.samples)
     fit = fit_summary(beta, se, table["n"].to_numpy(), ld, prior, ld_n=ld_n, standardize=standardize, **options)
+    screened = screened.without(table.index[fit.set_aside], "z-score contradicts the LD")
 
     scale = "standard deviations of the trait" if from_z else "the units of the file's effects"
     scale += ", on the observed (0/1) scale of a binary trait" * binary
-    fit.metadata |= variant_metadata(table, table["mean"]) | _frequency_metadata(screened.matched)
+    fit.metadata |= variant_metadata(table, table["mean"]) | _frequency_metadata(screened)
     fit.metadata |= {"scale": scale, "binary": bool(binary), "missing_calls": int(table["missing"].sum())}
     fit.metadata |= {"case_fraction": size.case_fraction} if binary else {}
     fit.notes += [*sumstats.attrs.get("layouts", []), *size.notes]
     fit.notes.append(f"Coefficients are per copy of the effect allele, in {scale}.")
     fit.notes.append(f"{fit.metadata['missing_calls']} missing genotype calls in the panel took their variant's mean.")
     weights = table[["id", *ALLELES]].assign(**fit.columns(), **table[["chromosome", "position"]])
-    dropped = _dropped_rows(sumstats, screened, table.index[fit.set_aside])
-    return GwasFit(fit, weights[~fit.set_aside].reset_index(drop=True), dropped)
+    dropped = dropped_rows(sumstats.filter(["id", *ALLELES, "file"]), screened.reason)
+    return GwasFit(fit, weights[~fit.set_aside].reset_index(drop=True), dropped.reset_index(drop=True))

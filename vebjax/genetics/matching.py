@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from vebjax.data.tables import MISSING
+from vebjax.data.tables import MISSING, release_memory
 from vebjax.genetics.variants import ALLELES, chromosome_names
 
 NOT_IN_PANEL = "not in the panel"
@@ -65,6 +65,7 @@ def _encode(variants: pd.DataFrame, panel: pd.DataFrame) -> tuple[_Coded, _Coded
     placeholders = _places(pc.ascii_lower(_text(pd.Series(MISSING))), panel_ids)
     names = np.where(np.isin(names, placeholders), _ABSENT, names)
     del panel_ids, own_ids
+    release_memory()
 
     alleles = _text(pd.concat([pd.Series(_FIRST_ALLELES), *(panel[column].drop_duplicates() for column in ALLELES)]))
     chromosomes = _text(chromosome_names(panel["chromosome"].drop_duplicates()))

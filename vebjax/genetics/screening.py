@@ -11,10 +11,9 @@ import pandas as pd
 
 from vebjax.data.files import open_text
 from vebjax.genetics import checks
-from vebjax.genetics.alignment import align
+from vebjax.genetics.alignment import aligned_rows
 from vebjax.genetics.matching import NOT_IN_PANEL, OTHER_ALLELES
 from vebjax.genetics.panel import Panel
-from vebjax.genetics.variants import first_reason
 
 _SMALL_SAMPLE, _USUAL_QUANTILE = 0.5, 0.9  # a row goes if its n is under half of what a tenth of the rows exceed
 FREQUENCY_GAP = 0.2  # five standard errors in a panel of 80, at the least
@@ -33,12 +32,24 @@ class Filters(NamedTuple):
 
 
 class Screened(NamedTuple):
-    """`matched` has every aligned row, with the panel's mean, sd, missing and panel_frequency, and a `reason` that
-    is empty where the row is to be fitted. `unmatched` gives the reasons of the rest. Both are indexed by row.
+    """`matched` has every aligned row, with the panel's mean, sd, missing and panel_frequency.
+
+    `reason` has an entry for every row of the GWAS, which is empty if it is to be fitted. Both are indexed by row.
     """
 
     matched: pd.DataFrame
-    unmatched: pd.Series
+    reason: pd.Series
+
+    @property
+    def is_kept(self) -> np.ndarray:
+        """For each row of `matched`."""
+        return (self.reason == "").to_numpy()[self.matched.index]
+
+    def without(self, rows: pd.Index, why: str) -> "Screened":
+        """With these rows dropped too."""
+        reason = self.reason.cat.add_categories(why)
+        reason.iloc[rows] = why
+        return self._replace(reason=reason)
 
 
 def wanted_ids(extract: str | os.PathLike | Iterable[str]) -> list[str]:
@@ -59,12 +70,10 @@ def _files(sumstats: pd.DataFrame) -> Iterator[tuple[str, np.ndarray]]:
         yield name, is_usable & (sumstats["file"] == name).to_numpy()
 
 
-def _check_files(sumstats: pd.DataFrame, unmatched: pd.Series, panel: pd.DataFrame, increasing_alleles: bool) -> None:
+def _check_files(sumstats: pd.DataFrame, reason: pd.Series, panel: pd.DataFrame, increasing_alleles: bool) -> None:
     columns = sumstats.attrs.get("columns", {})
     effects = next((columns[field] for field in ("beta", "odds_ratio", "z") if field in columns), "NAME")
-    is_absent, has_other_alleles = np.zeros((2, len(sumstats)), bool)
-    is_absent[unmatched.index[unmatched == NOT_IN_PANEL]] = True
-    has_other_alleles[unmatched.index[unmatched == OTHER_ALLELES]] = True
+    is_absent, has_other_alleles = (reason == NOT_IN_PANEL).to_numpy(), (reason == OTHER_ALLELES).to_numpy()
     chromosomes = ["", *panel["chromosome"].unique()]
     for source, rows in _files(sumstats):
         beta, z = (sumstats[name].to_numpy()[rows] for name in ("beta", "z"))
@@ -110,9 +119,8 @@ def screen(
     sumstats: pd.DataFrame, panel: Panel, filters: Filters, keep_ambiguous: bool, increasing_alleles: bool
 ) -> Screened:
     """Give every row its place in the panel, or a reason to go. The arguments are those of `fit_gwas`."""
-    table, unmatched = align(sumstats, panel.variants, keep_ambiguous)
-    unmatched = unmatched["reason"].copy()  # so that the other columns of millions of rows are let go
-    _check_files(sumstats, unmatched, panel.variants, increasing_alleles)
+    table, reason = aligned_rows(sumstats, panel.variants, keep_ambiguous)
+    _check_files(sumstats, reason, panel.variants, increasing_alleles)
     calls = panel.describe(table["panel_index"].to_numpy()).set_axis(table.index)
     table = table.assign(**calls, panel_frequency=calls["mean"] / 2)
     table["frequency"] = _frequencies(sumstats, table)
@@ -122,8 +130,9 @@ def screen(
         "does not vary in the panel": table["sd"] < _LEAST_SD,
         "allele frequency differs from the panel's": abs(table["frequency"] - table["panel_frequency"]) > FREQUENCY_GAP,
     }
-    table["reason"] = first_reason(problems)
-    if (table["reason"] != "").all():
-        counts = checks.count_reasons(unmatched) | checks.count_reasons(table["reason"])
-        raise ValueError(f"no variant is left to fit ({checks.list_counts(counts)})")
-    return Screened(table, unmatched)
+    screened = Screened(table, reason)
+    for why, is_affected in problems.items():
+        screened = screened.without(table.index[is_affected & screened.is_kept], why)
+    if not screened.is_kept.any():
+        raise ValueError(f"no variant is left to fit ({checks.list_counts(checks.count_reasons(screened.reason))})")
+    return screened

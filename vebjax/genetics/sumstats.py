@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vebjax.data.headers import find_header, key
-from vebjax.data.tables import Table, stream_table
+from vebjax.data.tables import Table, release_memory, stream_table
 from vebjax.genetics.formats import FACTORS, KNOWN_NAMES, Layout, column_key, lay_out, recognise
 from vebjax.genetics.paths import Paths, expand
-from vebjax.genetics.variants import chromosome_names, first_reason
+from vebjax.genetics.variants import chromosome_names
 
 _SITE = r"(?i)^(?:chr)?(?P<chrom>\d{1,2}|[XY]|MT?)[:_](?P<pos>\d+)(?:[:_](?P<ref>[A-Z]+)[:_](?P<alt>[A-Z]+)$|[:_]|$)"
 _VCF_KEYS = ("ES", "SE", "EZ", "SS", "NC", "AF", "SI")
@@ -22,7 +22,7 @@ _LEAST_KNOWN_NAMES = 3  # a line with fewer is a title
 
 
 class _Block(NamedTuple):
-    rows: pd.DataFrame
+    rows: pa.Table
     is_binary: bool
     case_shares: np.ndarray
 
@@ -128,6 +128,13 @@ def _statistics(fields: _Fields, ratio: np.ndarray) -> dict[str, np.ndarray]:
     return {"beta": _fill(beta, z * se), "se": se, "z": z}
 
 
+def _first_reason(problems: Mapping[str, pd.Series]) -> pd.api.extensions.ExtensionArray:
+    """For each row, the first of the reasons whose mask is true there, or an empty one."""
+    masks = [np.asarray(mask, bool) for mask in problems.values()]
+    codes = np.select(masks, np.arange(1, len(masks) + 1, dtype=np.int8), 0)
+    return pd.array(["", *problems], dtype="str").take(codes)
+
+
 def _read_block(table: Table, layout: Layout) -> _Block:
     fields = _Fields(table, layout)
     ratio, cases = fields.number("odds_ratio"), fields.number("cases")
@@ -144,7 +151,7 @@ def _read_block(table: Table, layout: Layout) -> _Block:
     # PLINK 2 marks a fit that stopped early as UNFINISHED, and still reports its estimate.
     has_error = ~fields.text("error").isin(["", "UNFINISHED"]) | (fields.text("remark") == "TEST_FAIL")
     lacks_other_allele = (rows["other_allele"] == "") & layout.format.lists_other_allele
-    rows["reason"] = first_reason(
+    rows["reason"] = _first_reason(
         {
             "not the additive test": ~fields.text("test").str.upper().isin(["ADD", ""]),
             "the association test failed": has_error | (fields.number("converged") == 0),
@@ -155,7 +162,9 @@ def _read_block(table: Table, layout: Layout) -> _Block:
     )
     is_binary = np.isfinite(ratio).any() or (cases > 0).any() or (fields.text("case_control") != "").any()
     is_counted = (cases > 0) & (total > cases)
-    return _Block(rows.set_axis(table.lines), bool(is_binary), cases[is_counted] / total[is_counted])
+    # Copied into Arrow's memory, which unlike that of small NumPy arrays can be handed back.
+    packed = pa.Table.from_pandas(rows.assign(line=table.lines), preserve_index=False).take(np.arange(len(rows)))
+    return _Block(packed, bool(is_binary), cases[is_counted] / total[is_counted])
 
 
 def _open(path: Path, mapped: Mapping[str, str]) -> tuple[Layout, Iterator[Table]]:
@@ -185,6 +194,17 @@ def _describe(layout: Layout) -> str:
     return f"Format: {layout.format.name}. Effect allele: {layout.columns['effect_allele'][0]}{others}."
 
 
+def _joined(blocks: list[pa.Table]) -> pd.DataFrame:
+    """Empties `blocks`, and lets each column go as it is copied, so that the rows are never held twice."""
+    table, columns = pa.concat_tables(blocks, promote_options="default"), {}
+    blocks.clear()
+    for name in table.column_names:
+        columns[name] = table[name].to_pandas().copy()  # a copy, since Arrow's own numbers are read-only
+        table = table.drop_columns(name)
+        release_memory()
+    return pd.DataFrame(columns, copy=False)
+
+
 def read_sumstats(path: Paths, columns: Mapping[str, str] | None = None) -> pd.DataFrame:
     """One row for each row of a GWAS file, indexed by line number.
 
@@ -197,20 +217,23 @@ def read_sumstats(path: Paths, columns: Mapping[str, str] | None = None) -> pd.D
     There is also n_effective, maf or info where the file has it, and `file` where there are several files.
     `attrs` holds `binary`, `case_fraction`, and in `layouts` a sentence on how the files were read.
     """
-    paths, layouts, blocks, file_numbers = expand(path), [], [], []
-    for number, each in enumerate(paths):
+    paths, layouts, lengths = expand(path), [], []
+    blocks, shares, is_binary = [], [], False
+    for each in paths:
         layout, tables = _open(each, columns or {})
         layouts.append(layout)
-        for table in tables:
-            blocks.append(_read_block(table, layout))
-            file_numbers.append(np.full(len(table), number, np.int16))
-    frame = pd.concat([block.rows for block in blocks]).rename_axis("line")
+        lengths.append(0)
+        for block in (_read_block(table, layout) for table in tables):
+            blocks.append(block.rows)
+            shares.append(block.case_shares)
+            lengths[-1] += len(block.rows)
+            is_binary |= block.is_binary
+    frame = _joined(blocks).set_index("line")
     if len(paths) > 1:
-        frame["file"] = pd.Categorical.from_codes(np.concatenate(file_numbers), list(map(str, paths)))
-    shares = np.concatenate([block.case_shares for block in blocks])
+        frame["file"] = pd.Categorical(list(map(str, paths))).repeat(lengths)
     frame.attrs = {
-        "binary": any(block.is_binary for block in blocks),
-        "case_fraction": float(np.median(shares)) if len(shares) else None,
+        "binary": is_binary,
+        "case_fraction": float(np.median(np.concatenate(shares))) if any(map(len, shares)) else None,
         "layouts": list(dict.fromkeys(map(_describe, layouts))),
         "columns": {field: names[0] for field, names in layouts[0].columns.items()},
     }

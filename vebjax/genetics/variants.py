@@ -47,10 +47,3 @@ def variant_metadata(variants: pd.DataFrame, means: Any) -> dict:
     """What a saved fit needs in order to score other genotypes. `means` are the mean counts of the effect alleles."""
     columns = {name: variants[name].to_numpy(int if name == "position" else str) for name in VARIANT_COLUMNS}
     return {"variants": columns | {"mean": np.asarray(means)}}
-
-
-def first_reason(problems: Mapping[str, Any]) -> pd.api.extensions.ExtensionArray:
-    """For each row, the first of the reasons whose mask is true there, or an empty one."""
-    masks = [np.asarray(mask, bool) for mask in problems.values()]
-    codes = np.select(masks, np.arange(1, len(masks) + 1, dtype=np.int8), 0)
-    return pd.array(["", *problems], dtype="str").take(codes)

@@ -11,6 +11,7 @@ import numpy as np
 from vebjax.data.correlations import Correlations
 from vebjax.data.files import replacing
 from vebjax.data.regression import Covariates
+from vebjax.fitting.misfit import Residuals
 from vebjax.fitting.result import Fit, Layout
 from vebjax.fitting.sparse import SparseFit
 from vebjax.fitting.summary import SummaryFit
@@ -18,11 +19,12 @@ from vebjax.laws.quadrature import GaussHermite, GaussLegendre
 from vebjax.numerics.precision import Later
 from vebjax.numerics.pytrees import pytree
 from vebjax.posterior.marginals import Marginals, Moments
-from vebjax.posterior.state import Coupled, Draws, Posterior, Profile
+from vebjax.posterior.state import Averaged, Coupled, Draws, Posterior, Profile
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import Constraint
 from vebjax.priors.custom import Named
 from vebjax.priors.families import FAMILIES
+from vebjax.priors.freed import ScaledSpikeSlab, ShiftedScaledSpikeSlab, ShiftedSpikeSlab
 from vebjax.priors.rescaled import Rescaled
 from vebjax.priors.search import Search
 
@@ -43,6 +45,10 @@ class Unsaved(Named):
     def has_null(self) -> bool:
         return self.null
 
+    @property
+    def has_code(self) -> bool:
+        return False
+
     def law(self) -> Any:
         raise ValueError(
             f"this needs the code of the prior {self.name}, which a file cannot hold: use vb.load(path, prior=...)"
@@ -57,9 +63,11 @@ _RECORDS = (
     Layout,
     Covariates,
     Correlations,
+    Residuals,
     Posterior,
     Marginals,
     Moments,
+    Averaged,
     Coupled,
     Draws,
     Profile,
@@ -67,7 +75,18 @@ _RECORDS = (
 )
 _CLASSES = {
     kind.__name__: kind
-    for kind in (*_RECORDS, *FAMILIES.values(), Rescaled, Unsaved, Constraint, GaussLegendre, GaussHermite)
+    for kind in (
+        *_RECORDS,
+        *FAMILIES.values(),
+        ShiftedSpikeSlab,
+        ScaledSpikeSlab,
+        ShiftedScaledSpikeSlab,
+        Rescaled,
+        Unsaved,
+        Constraint,
+        GaussLegendre,
+        GaussHermite,
+    )
 }
 
 

@@ -14,6 +14,7 @@ from vebjax.genetics import phenotypes
 from vebjax.genetics.panel import Panel
 from vebjax.genetics.screening import wanted_ids
 from vebjax.genetics.variants import VARIANT_COLUMNS, variant_metadata, variant_names
+from vebjax.priors.families import FAMILIES
 
 _LISTED = 20  # predictors named in the summary
 Names = list[str] | None
@@ -116,16 +117,21 @@ def fit(
     keep_zeros: options.KeepZeros = False,
     extract: options.Extract = None,
     min_maf: options.MinMaf = 0.0,
-    prior: options.Family = "SpikeSlab",
+    prior: Annotated[
+        str | None, typer.Option(help=f"One of {', '.join(FAMILIES)}. By default a spike-and-slab that adapts.")
+    ] = None,
     method: options.Method = "auto",
-    standardize: Annotated[bool, typer.Option(help="Let the prior describe unit-variance columns.")] = False,
+    standardize: Annotated[
+        bool | None,
+        typer.Option(help="Let the prior describe unit-variance columns, or not. By default it is learned."),
+    ] = None,
     prevalence: options.Prevalence = None,
     seed: options.Seed = 0,
     max_sweeps: options.Sweeps = None,
     plots: options.Plots = True,
 ) -> None:
     """Fit a table of predictors, or PLINK genotypes."""
-    family = options.family(prior)
+    family = None if prior is None else options.family(prior)
     check_prefix(out)
     named, categorical, ignored = map(options.names, (covariates, factors, ignore))
     if (panel := inputs.open_genotypes(data)) is None:
@@ -160,7 +166,7 @@ def fit(
         family,
         method=method,
         covariates=Z if Z.size else None,
-        standardize=standardize,
+        standardize="auto" if standardize is None else standardize,
         seed=seed,
         max_sweeps=max_sweeps,
     )

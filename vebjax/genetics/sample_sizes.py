@@ -40,7 +40,7 @@ def study_size(
     Args:
         sumstats: from `read_sumstats`.
         n, n_effective: the total or the effective sample size.
-        case_fraction: the share of cases. An effective size without one describes a balanced study.
+        case_fraction: the share of cases. Without it, `n_effective` describes a balanced study.
     """
     if n is not None and n_effective is not None:
         raise ValueError("give the total sample size or the effective one, not both")
@@ -56,7 +56,9 @@ def study_size(
         n, n_effective = None, n
     if n is not None:
         return StudySize(n, share, notes)
-    effective = sumstats.get("n_effective") if n_effective is None else n_effective
+    effective = sumstats.get("n_effective")
+    if n_effective is not None:
+        effective, share = n_effective, case_fraction  # it replaces all of the file's counts
     if effective is not None and not np.isnan(effective).all():
         conversion = f": n is the total that it implies, with {share:.1%} cases" if share else ""
         notes.append(f"The effective sample size was used{conversion}.")

@@ -33,11 +33,12 @@ from scipy import stats
 import vebjax as vb
 
 SAMPLES = vb.genetics.Panel(BASE).samples
+SAMPLED = "--method", "gibbs", "--no-plots"  # the method that compiles soonest here
 GLM, ODD_IDS = PLINK / "glm.y.glm.linear", ("duplicate_ids", "dot_ids", "all_dots", "position_ids")
 
 
 def sumstats(file, out, *options, panel=BASE):
-    return run("sumstats", file, "--panel", panel, "--out", out, "--cache", out.parent / "ld", "--no-plots", *options)
+    return run("sumstats", file, "--panel", panel, "--out", out, "--cache", out.parent / "ld", *SAMPLED, *options)
 
 
 def predict(fit, data, out, *options):
@@ -134,7 +135,7 @@ def test_sumstats_finds_the_effects_and_writes_its_sets_and_plots(tmp_path):
     effects = np.where(np.isin(np.arange(20), [3, 11, 17]), 0.6, 0)
     y = COUNTS @ effects + np.random.default_rng(0).standard_normal(400)
     file = save(marginal_results(COUNTS, y), tmp_path / "gwas")
-    output = run("sumstats", file, "--panel", BASE, "--out", tmp_path / "o", "--cache", tmp_path / "ld")
+    output = run("sumstats", file, "--panel", BASE, "--out", tmp_path / "o", "--cache", tmp_path / "ld", *SAMPLED[:2])
     low, high = summary(tmp_path / "o")["heritability_interval"]
     assert low < np.var(COUNTS @ effects) / y.var() < high and "20 of 20 rows were used" in output
     assert sorted(tsv(tmp_path / "o.credible_sets.tsv")["position"]) == [400, 1200, 1800]

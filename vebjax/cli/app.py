@@ -27,6 +27,7 @@ def main() -> None:
     jax.config.update("jax_traceback_in_locations_limit", 0)
     gc.set_threshold(500_000)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[assignment]
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a name the terminal cannot show
     try:
         app()
     except (ValueError, OSError, MemoryError) as error:

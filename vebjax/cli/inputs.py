@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from vebjax.data.headers import key
-from vebjax.data.tables import Table
+from vebjax.data.tables import Table, category_keys
 from vebjax.genetics.panel import Panel
 from vebjax.genetics.phenotypes import table_for_samples
 from vebjax.genetics.plink import holds_genotypes
@@ -48,18 +48,13 @@ def looks_like_id(table: Table, column: str) -> bool:
     return column == table.columns[0] and text.is_unique and text.str.fullmatch(r"\d+").all()
 
 
-def _categories(labels: pd.Series) -> pd.Series:
-    """One spelling for High and high, and for 1 and 1.0."""
-    return labels.str.normalize("NFC").str.casefold().str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)
-
-
 def covariate_levels(table: Table, columns: list[str], factors: list[str]) -> Levels:
     """The sorted categories of each covariate that is text or one of `factors`, and None for each other."""
     levels: Levels = dict.fromkeys(columns)
     for column in columns:
         if column in factors or table.is_text(column):
             labels = table.labels(column).loc[lambda text: text != ""]
-            spellings = labels.groupby(_categories(labels)).first()
+            spellings = labels.groupby(category_keys(labels)).first()
             numbers = pd.to_numeric(spellings.index, errors="coerce")
             levels[column] = spellings.iloc[np.argsort(numbers, kind="stable")].tolist()
     return levels
@@ -77,7 +72,7 @@ def covariate_matrix(table: Table, levels: Levels) -> pd.DataFrame:
                 raise ValueError(f"{error}; if the column holds categories, name it in --factors") from None
             continue
         labels = table.labels(column)
-        codes = pd.Index(_categories(pd.Series(categories, dtype="str"))).get_indexer(_categories(labels))
+        codes = pd.Index(category_keys(pd.Series(categories, dtype="str"))).get_indexer(category_keys(labels))
         if (is_unknown := (codes < 0) & (labels != "")).any():
             raise table.error(int(is_unknown.argmax()), column, "is not a category that the fit saw")
         for code, category in enumerate(categories[1:], 1):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
@@ -128,7 +129,7 @@ class Table:
 
     def _first_error(self, columns: list[str], wrong: np.ndarray, complaint: str) -> ValueError:
         row, place = np.argwhere(wrong.reshape(len(columns), -1).T)[0]
-        if {",", "."} & set(self.cells[columns[place]][row].as_py().strip(".")):
+        if re.fullmatch(r"[-+]?\d+([.,'\s]\d+)+", self.cells[columns[place]][row].as_py()):
             mark = "a point" if self.decimal == "." else "a comma"
             complaint += f" (this file's decimal mark is {mark}; write no thousands marks)"
         return self.error(row, columns[place], complaint)
@@ -189,6 +190,13 @@ def load_table(path: Path, header: Header) -> Table:
 def read_table(path: str | os.PathLike, is_header: HeaderTest, expected: str) -> Table:
     """A whole table, whose header `find_header` finds with these arguments."""
     return load_table(Path(path), find_header(Path(path), is_header, expected))
+
+
+def category_keys(labels: pd.Series) -> pd.Series:
+    """One spelling for High, high and "High.", and for 1 and 1.0."""
+    codes, spellings = pd.factorize(labels)
+    keys = spellings.str.normalize("NFKC").str.casefold().str.rstrip(".")
+    return pd.Series(keys.str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True).take(codes), labels.index)
 
 
 def release_memory() -> None:

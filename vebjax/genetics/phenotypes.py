@@ -41,6 +41,8 @@ def table_for_samples(path: Path, samples: pd.DataFrame, stem: str) -> Table:
         raise ValueError(
             f"no sample of {path} is in the genotypes, by {' and '.join(shared)}: "
             f"its first is {' '.join(listed[0])!r}, and theirs is {' '.join(wanted[0])!r}"
+            + ". A header must name an IID column"
+            * bool(table.lines[0] == 1)
         )
     if (repeats := listed[rows].duplicated()).any():
         raise ValueError(f"{path}, line {table.lines[rows[repeats][0]]}: the sample is listed twice")

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vebjax.data.headers import find_header, key
-from vebjax.data.tables import Table, release_memory, stream_table
+from vebjax.data.tables import Table, category_keys, release_memory, stream_table
 from vebjax.genetics.formats import FACTORS, KNOWN_NAMES, Layout, column_key, lay_out, recognise
 from vebjax.genetics.paths import Paths, expand
 from vebjax.genetics.variants import chromosome_names
@@ -153,7 +153,7 @@ def _read_block(table: Table, layout: Layout) -> _Block:
     lacks_other_allele = (rows["other_allele"] == "") & layout.format.lists_other_allele
     rows["reason"] = _first_reason(
         {
-            "not the additive test": ~fields.text("test").str.upper().isin(["ADD", ""]),
+            "not the additive test": ~category_keys(fields.text("test")).isin(["add", ""]),
             "the association test failed": has_error | (fields.number("converged") == 0),
             "standard error is not positive": rows["se"] <= 0,
             "missing statistic": ~np.isfinite(rows["z"]) | np.isinf(rows["se"]),

@@ -18,8 +18,10 @@ from harness import HERE, call_r, in_fresh_process, report, run_parts, timed
 from pyarrow import csv
 
 import vebjax as vb
+from vebjax.genetics.alignment import dropped_rows
 from vebjax.genetics.ld import Blocks
 from vebjax.genetics.screening import Filters, screen
+from vebjax.genetics.variants import ALLELES
 
 SHARES = (0.001, 0.001, 0.01, 0.01, 0.1, 0.1)
 CHROMOSOMES = 20
@@ -212,15 +214,16 @@ def write_large_gwas(folder, rows, step):
 def read_and_align(folder):
     def run():
         table = vb.genetics.read_sumstats(folder / "gwas.regenie.gz")
-        return screen(table, vb.genetics.Panel(folder / "panel"), Filters(), False, False).is_kept
+        screened = screen(table, vb.genetics.Panel(folder / "panel"), Filters(), False, False)
+        return len(table) - len(dropped_rows(table[["id", *ALLELES]], screened.reason))
 
     start = time.process_time()
-    seconds, is_kept = timed(run)
-    return seconds, time.process_time() - start, int(is_kept.sum())
+    seconds, used = timed(run)
+    return seconds, time.process_time() - start, used
 
 
 def reading(_):
-    """Everything that `fit_gwas` does before the LD: reading both files, aligning, and checking."""
+    """All of `fit_gwas` but the LD and the fit: reading both files, aligning, checking, and listing what is dropped."""
     rows, step = 10**7, 10
     with tempfile.TemporaryDirectory() as folder:
         in_fresh_process(write_large_gwas, Path(folder), rows, step)

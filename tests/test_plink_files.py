@@ -66,6 +66,7 @@ def test_a_vcf_is_read_once_plink2_has_converted_it(record, options, counts, tmp
         ("base", "base.bed", lambda data: b"abc" + data[3:], "base.bed is damaged"),
         ("base", "base.bim", lambda data: data.replace(b"\t300\t", b"\t"), "base.bim, line 3: the row has fewer"),
         ("base", "base.bim", lambda data: data.replace(b"\t300\t", b"\tx\t"), "base.bim, line 3, column 'POS'"),
+        ("pg", "pg.pvar", lambda data: data.replace(b"\t1000\t", b"\t1.000\t"), "line 11, .* thousands marks"),
         ("pg", "pg.psam", lambda data: data + b"f\ti\t1\n", "pg.pgen is damaged, or does not hold"),
     ],
 )

@@ -52,7 +52,7 @@ def _parse(path: Path, text: str, first_line: int, header: Header, places: list[
         csv.ParseOptions(delimiter=header.separator, ignore_empty_lines=False, invalid_row_handler=set_aside),
         csv.ConvertOptions(include_columns=names, column_types=dict.fromkeys(names, pa.string())),
     )
-    lines = first_line + np.arange(len(cells) + len(irregular))
+    lines = first_line + np.arange(len(cells) + len(irregular), dtype=np.int32)
     if len(lines) < text.count("\n") and text.count('"') % 2:
         line = first_line + next(k for k, row in enumerate(text.split("\n")) if row.count('"') % 2)
         raise ValueError(f"{path}, line {line}: a quotation mark is never closed")

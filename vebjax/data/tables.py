@@ -156,6 +156,13 @@ class Table:
             raise self.error(int(np.isinf(values).argmax()), column, "is infinite")
         return values
 
+    def whole_number(self, column: str) -> np.ndarray:
+        """One column of integers, none missing. 1.000 is refused, since its mark may be for thousands."""
+        values = self.numbers([column], allow_missing=False)[:, 0]
+        if (is_wrong := (values % 1 != 0) | _matches(self.cells[column], _GROUPED)).any():
+            raise self.error(int(is_wrong.argmax()), column, "is not a whole number without thousands marks")
+        return values.astype(np.int64)
+
     def readable_number(self, column: str) -> np.ndarray:
         """One column, with NaN for whatever is not a number."""
         text = self._spelled_out([column])

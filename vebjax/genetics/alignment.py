@@ -64,8 +64,11 @@ def aligned_rows(sumstats: pd.DataFrame, panel: pd.DataFrame, keep_ambiguous: bo
 def dropped_rows(sumstats: pd.DataFrame, reason: pd.Series) -> pd.DataFrame:
     """The rows whose `reason` is not empty, with their line and that reason."""
     release_memory()
-    dropped = sumstats.reset_index().assign(reason=reason)[reason != ""]
-    return dropped.assign(reason=dropped["reason"].cat.remove_unused_categories())
+    is_dropped = (reason != "").to_numpy()
+    table = sumstats.reset_index().assign(reason=reason.where(is_dropped).cat.remove_unused_categories())
+    # Column by column, since a frame selects rows through whole copies of its text.
+    columns = {name: table[name].array[is_dropped] for name in table}
+    return pd.DataFrame(columns, np.flatnonzero(is_dropped).astype(np.int32), copy=False)
 
 
 def align(sumstats: pd.DataFrame, panel: pd.DataFrame, keep_ambiguous: bool = False) -> Alignment:

@@ -84,7 +84,10 @@ def fit_gwas(
         block_size, cache: the most variants in an LD block, and a folder for the blocks.
         options: for `vb.fit_summary`.
     """
-    sumstats = sumstats if isinstance(sumstats, pd.DataFrame) else read_sumstats(sumstats, columns)
+    if not isinstance(sumstats, pd.DataFrame):
+        sumstats = read_sumstats(sumstats, columns)
+    elif columns:
+        raise ValueError("columns= applies to a file: give it to read_sumstats")
     panel = panel if isinstance(panel, Panel) else Panel(panel)
     size = study_size(sumstats, n, n_effective, case_fraction)
     binary = binary or sumstats.attrs.get("binary", False) or case_fraction is not None or n_effective is not None

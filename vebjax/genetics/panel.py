@@ -61,8 +61,9 @@ class Panel:
     """
 
     def __init__(self, prefix: Paths) -> None:
-        files = dict.fromkeys(map(locate, expand(prefix, GENOTYPE_SUFFIXES)))
-        self._filesets = list(map(open_fileset, files))
+        # One set for each prefix, which may have both a .bed and a .pgen.
+        files = {each.genotypes.with_suffix(""): each for each in map(locate, expand(prefix, GENOTYPE_SUFFIXES))}
+        self._filesets = list(map(open_fileset, files.values()))
         first = self._filesets[0]
         self._sample_orders = [_sample_order(fileset, first) for fileset in self._filesets]
         self._starts = np.cumsum([0, *(len(fileset.variants) for fileset in self._filesets)])

@@ -86,13 +86,12 @@ def _read_samples(path: Path) -> Table:
 
 
 def _variant_rows(table: Table) -> pd.DataFrame:
-    position = table.numbers([table.find("POS")], allow_missing=False)[:, 0]
     alternates = table.text(table.find("ALT")).str.upper()
     return pd.DataFrame(
         {
             "id": table.text(table.find("ID")),
             "chromosome": table.text(table.find("CHROM")),
-            "position": position.astype(np.int64),
+            "position": table.whole_number(table.find("POS")),
             "effect_allele": alternates.str.replace(",.*", "", regex=True),
             "other_allele": table.text(table.find("REF")).str.upper(),
             "allele_count": (2 + alternates.str.count(",")).astype(np.uint8),

@@ -17,7 +17,7 @@ _SAME_SIZE = 0.05  # sizes this close, in ratio, are one number rounded or avera
 class StudySize(NamedTuple):
     """`n` is a total for each row. With `case_fraction`, where it is known, it gives the study's effective size."""
 
-    n: pd.Series | float
+    n: np.ndarray | float
     case_fraction: float | None
     notes: list[str]
 
@@ -63,7 +63,8 @@ def study_size(
         conversion = f": n is the total that it implies, with {share:.1%} cases" if share else ""
         notes.append(f"The effective sample size was used{conversion}.")
         share = share or _BALANCED
-        return StudySize(effective / (4 * share * (1 - share)), share, notes)
+        implied = np.asarray(effective) / (4 * share * (1 - share))
+        return StudySize(np.where(np.isnan(implied), sumstats["n"], implied), share, notes)
     if sumstats["n"].isna().all():
         raise ValueError("the summary statistics have no sample size: give it with --n or --n-effective (n= in Python)")
-    return StudySize(sumstats["n"], share, notes)
+    return StudySize(sumstats["n"].to_numpy(), share, notes)

@@ -16,7 +16,7 @@ from vebjax.genetics.matching import NOT_IN_PANEL, OTHER_ALLELES
 from vebjax.genetics.panel import Panel
 
 _SMALL_SAMPLE, _USUAL_QUANTILE = 0.5, 0.9  # a row goes if its n is under half of what a tenth of the rows exceed
-FREQUENCY_GAP = 0.2  # five standard errors in a panel of 80, at the least
+FREQUENCY_GAP = 0.2  # five standard errors or more, in a panel of 80
 _LEAST_SD = 1e-9
 
 Extract = str | os.PathLike | Iterable[str] | None

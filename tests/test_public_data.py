@@ -56,3 +56,4 @@ def test_height_on_chromosome_22(data, tmp_path):
     assert (
         fit.converged and len(variants) + len(dropped) == 15_935 and 0.002 < fit.variance_explained().estimate < 0.012
     )
+    assert not fit.set_aside.any()

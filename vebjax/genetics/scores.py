@@ -8,6 +8,7 @@ import pandas as pd
 
 from vebjax.data.validation import warn
 from vebjax.fitting.result import Fit
+from vebjax.fitting.summary import SummaryFit
 from vebjax.genetics.matching import Matches, match_variants
 from vebjax.genetics.panel import Panel
 from vebjax.genetics.variants import ALLELES, SITE_TEMPLATE, VARIANT_COLUMNS, site_ids
@@ -60,7 +61,8 @@ def weights_table(fit: Fit) -> pd.DataFrame:
     """ID, effect allele and weight first, as plink2 --score expects. `site` stands in for a missing or shared ID."""
     variants = fitted_variants(fit).assign(coef=fit.coef)
     table = variants[["id", "effect_allele", "coef", "other_allele", "chromosome", "position"]]
-    return table.assign(id=fit.names, site=site_ids(variants))[~fit.constant]
+    table = table.assign(id=fit.names, site=site_ids(variants))
+    return table[~fit.set_aside] if isinstance(fit, SummaryFit) else table
 
 
 def plink_command(fit: Fit, weights: Path) -> str:

@@ -20,7 +20,7 @@ def results(checkpoint=None):
     options = {"replications": 150, "measures": ["coef"], "chunk": 50, "checkpoint": checkpoint}
     table = vb.simulate.study(vb.Bernoulli(0.5), [(400, 20)], **options).replications
     z, blocks, _ = blocks_problem(5, 20, 10**5)
-    with mock.patch("vebjax.fitting.summary.SHARD_ENTRIES", 400):
+    with mock.patch("vebjax.api.summary.SHARD_ENTRIES", 400):
         fit = vb.fit_summary(z, None, 10**5, blocks, vb.Normal(0.0, 0.01), fixed=["mean"], method="mean_field")
     assert "5 shards" in fit.parts[0][1].reason
     return np.concatenate([table["prob"], table["coef_mse"], fit.coef])

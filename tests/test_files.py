@@ -10,9 +10,9 @@ import pyarrow as pa
 import pytest
 from genotypes import TABLES
 
-from vebjax.data.files import replacing, require_writable
-from vebjax.data.headers import find_header
-from vebjax.data.tables import read_table, stream_table, write_table
+from vebjax.io.files import replacing, require_writable
+from vebjax.io.headers import find_header
+from vebjax.io.tables import read_table, stream_table, write_table
 
 
 def has_y(names):
@@ -129,7 +129,7 @@ def test_files_that_are_not_text_say_what_to_do(name, contents, message, tmp_pat
 
 
 def test_names_like_formulas_stay_text(tmp_path, monkeypatch):
-    monkeypatch.setattr("vebjax.data.tables._WRITTEN_ROWS", 3)
+    monkeypatch.setattr("vebjax.io.tables._WRITTEN_ROWS", 3)
     write_table(pd.DataFrame({"=id": ["=1+1", "@a", "-", "ok"], "coef": -1.0}), tmp_path / "out")
     assert (tmp_path / "out").read_text().splitlines() == ["'=id\tcoef", "'=1+1\t-1", "'@a\t-1", "-\t-1", "ok\t-1"]
 

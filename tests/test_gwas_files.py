@@ -7,11 +7,11 @@ from genotypes import BASE, COUNTS, GWAS, PLINK, TRAIT, marginal_results, needs_
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from vebjax.data.linkage import repair
 from vebjax.genetics import Panel, align, fit_gwas, read_sumstats
 from vebjax.genetics.formats import FORMATS
 from vebjax.genetics.sample_sizes import study_size
 from vebjax.genetics.screening import Filters, screen
+from vebjax.model.linkage import repair
 
 PANEL, RESULTS = Panel(BASE), marginal_results()
 

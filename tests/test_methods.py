@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
 import vebjax as vb
-from vebjax.data.designs import MatrixDesign
+from vebjax.model.design import MatrixDesign
 
 KNOWN = {"fixed": True, "intercept": False}
 
@@ -119,7 +119,7 @@ def test_auto_leaves_veb_when_a_faint_correlation_shifts_every_field():
 
 
 def test_auto_moves_on_when_tap_fails(monkeypatch):
-    monkeypatch.setattr("vebjax.fitting.iterative.tolerance", lambda _: -1.0)
+    monkeypatch.setattr("vebjax.methods.iterative.tolerance", lambda _: -1.0)
     fit = vb.fit(*regression(400, 200, share=0.1)[:2])
     assert fit.method == "gibbs" and "tap did not converge" in fit.summary()
 

@@ -42,7 +42,7 @@ def test_a_feature_that_marks_two_groups_gives_their_separate_fits():
     fit = vb.fit_normal_means(np.append(X, sparse[0]), np.append(SE, sparse[1]), both)
     apart = [vb.fit_normal_means(x, se, vb.SpikeSlab(0.5, 3.0), fixed="scale") for x, se in ((X, SE), sparse[:2])]
     assert_allclose([fit.prior.first, fit.prior.second], [each.prior.null_weight for each in apart], rtol=1e-6)
-    assert_allclose(fit.pip, np.append(apart[0].pip, apart[1].pip), atol=1e-6)
+    assert_allclose(fit.coef, np.append(apart[0].coef, apart[1].coef), atol=1e-6)
     with pytest.raises(ValueError, match="features has 400"):
         vb.fit_normal_means(X, SE, both)
 

@@ -39,7 +39,7 @@ def test_blocks_equal_the_whole_matrix():
 def test_streamed_shards_agree_with_one_fit_in_memory(monkeypatch, tmp_path):
     z, blocks, effects = blocks_problem(40, 50, 10**5)
     whole = vb.fit_summary(z, None, 10**5, blocks)
-    monkeypatch.setattr("vebjax.fitting.summary.SHARD_ENTRIES", 40_000)
+    monkeypatch.setattr("vebjax.api.summary.SHARD_ENTRIES", 40_000)
     streamed = vb.fit_summary(z, None, 10**5, blocks)
     assert "3 shards" in streamed.summary()
     assert np.sum((streamed.coef - whole.coef) ** 2) < 0.03 * np.sum((whole.coef - effects) ** 2)

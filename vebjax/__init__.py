@@ -3,25 +3,23 @@
 import importlib
 from types import ModuleType
 
-from vebjax.data.validation import ConvergenceWarning, RegimeWarning, TooLargeError, VebjaxWarning
-from vebjax.fitting.comparison import compare
-from vebjax.fitting.entry import fit, fit_gram, fit_normal_means
-from vebjax.fitting.prior_checks import check_prior
-from vebjax.fitting.result import Fit
-from vebjax.fitting.sparse import SparseFit, fit_sparse
-from vebjax.fitting.summary import SummaryFit, fit_summary, liability_factor
+from vebjax.api.regression import fit, fit_gram, fit_normal_means
+from vebjax.api.sparse import SparseFit, fit_sparse
+from vebjax.api.summary import SummaryFit, fit_summary, liability_factor
+from vebjax.estimation.fixed_point import Approximation
+from vebjax.estimation.solver import Solution, estimate
+from vebjax.io.validation import ConvergenceWarning, RegimeWarning, TooLargeError, VebjaxWarning
 from vebjax.laws.quadrature import GaussHermite, GaussLegendre
 from vebjax.methods.debiased import estimate_debiased
-from vebjax.methods.fixed_point import Approximation
 from vebjax.methods.langevin import Langevin
 from vebjax.methods.mean_field import elbo, estimate_mean_field
-from vebjax.methods.solver import Solution, estimate
 from vebjax.methods.tap import estimate_tap
 from vebjax.methods.veb import fields
 from vebjax.numerics.batching import batch
 from vebjax.numerics.damped_newton import newton
 from vebjax.priors.base import Prior
 from vebjax.priors.bernoulli import Bernoulli
+from vebjax.priors.checks import check_prior
 from vebjax.priors.custom import from_log_density, from_numpyro, with_features
 from vebjax.priors.grids import Discrete, ScaleMixture
 from vebjax.priors.horseshoe import Horseshoe
@@ -31,7 +29,9 @@ from vebjax.priors.normal_mixture import NormalMixture
 from vebjax.priors.spike_slab import SpikeSlab
 from vebjax.priors.student_t import Cauchy, StudentT
 from vebjax.priors.symmetric_mixture import SymmetricMixture
-from vebjax.storage import load
+from vebjax.results.archive import load
+from vebjax.results.comparison import compare
+from vebjax.results.fit import Fit
 from vebjax.theory.population import functionals, limit_law, misspecified
 from vebjax.theory.shrinkage import check_shrinkage
 

@@ -7,7 +7,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from vebjax.fitting.entry import fit
+from vebjax.api.regression import fit
 
 
 class EBRegressor(RegressorMixin, BaseEstimator):

@@ -8,12 +8,12 @@ import typer
 import vebjax as vb
 from vebjax.cli import inputs, options
 from vebjax.cli.outputs import check_prefix, describe, write_outputs
-from vebjax.data.headers import key
-from vebjax.data.tables import Table, read_table
 from vebjax.genetics import phenotypes
 from vebjax.genetics.panel import Panel
 from vebjax.genetics.screening import wanted_ids
 from vebjax.genetics.variants import VARIANT_COLUMNS, variant_metadata, variant_names
+from vebjax.io.headers import key
+from vebjax.io.tables import Table, read_table
 from vebjax.priors.families import FAMILIES
 
 _LISTED = 20  # predictors named in the summary

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from vebjax.data.headers import key
-from vebjax.data.tables import Table, category_keys
 from vebjax.genetics.panel import Panel
 from vebjax.genetics.phenotypes import table_for_samples
 from vebjax.genetics.plink import holds_genotypes
+from vebjax.io.headers import key
+from vebjax.io.tables import Table, category_keys
 
 ID_NAMES = {"", "id", "iid", "fid", "index", "unnamed: 0"}
 # Such as eid, sample_id and PatientID, but not lipid.

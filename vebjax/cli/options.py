@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from vebjax.fitting.choice import METHODS
+from vebjax.methods.registry import METHODS
 from vebjax.priors.base import Prior
 from vebjax.priors.families import FAMILIES
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vebjax.data.files import replacing, require_writable
-from vebjax.data.tables import write_table
-from vebjax.fitting.result import Fit
-from vebjax.fitting.summary import liability_factor
+from vebjax.api.summary import liability_factor
 from vebjax.genetics.scores import fitted_variants, plink_command, weights_table
 from vebjax.genetics.variants import VARIANT_COLUMNS
+from vebjax.io.files import replacing, require_writable
+from vebjax.io.tables import write_table
+from vebjax.results.fit import Fit
 
 Writers = dict[str, Callable[[Path], object]]
 

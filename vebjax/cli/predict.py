@@ -8,11 +8,11 @@ import typer
 import vebjax as vb
 from vebjax.cli import inputs, options
 from vebjax.cli.outputs import Writers, check_prefix, json_writer, table_writer, write_files
-from vebjax.data.headers import key
-from vebjax.data.tables import Table, read_table
 from vebjax.genetics import phenotypes
 from vebjax.genetics.panel import Panel
 from vebjax.genetics.scores import score
+from vebjax.io.headers import key
+from vebjax.io.tables import Table, read_table
 
 _LEAST_OBSERVED = 3  # any two points lie on a line
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from vebjax.data.tables import release_memory
 from vebjax.genetics.matching import REASONS, match_variants
 from vebjax.genetics.variants import VARIANT_COLUMNS
+from vebjax.io.tables import release_memory
 
 _REPEATED, _CONFLICTING = "repeats another row", "duplicate with different statistics"
 

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from vebjax.data.headers import key
 from vebjax.genetics.variants import PLINK_CHROMOSOMES
+from vebjax.io.headers import key
 
 # The names that mean the same whoever wrote them. The effect allele is not here: only a format can tell it.
 COMMON = {

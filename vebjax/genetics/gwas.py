@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from vebjax.fitting.entry import PriorLike
-from vebjax.fitting.summary import SummaryFit, fit_summary
+from vebjax.api.regression import PriorLike
+from vebjax.api.summary import SummaryFit, fit_summary
 from vebjax.genetics.alignment import dropped_rows
 from vebjax.genetics.panel import Panel
 from vebjax.genetics.paths import Paths

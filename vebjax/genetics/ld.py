@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from vebjax.data.files import replacing, require_writable
-from vebjax.data.progress import progress_bar
+from vebjax.io.files import replacing, require_writable
+from vebjax.io.progress import progress_bar
 
 _WINDOW = 250  # variants on either side of a cut whose LD counts against it
 _STRONG = 10  # times the r² that chance alone gives

@@ -7,8 +7,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from vebjax.data.tables import MISSING, release_memory
 from vebjax.genetics.variants import ALLELES, chromosome_names
+from vebjax.io.tables import MISSING, release_memory
 
 NOT_IN_PANEL = "not in the panel"
 OTHER_ALLELES = "alleles differ from the panel's"

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 import platformdirs
 
-from vebjax.data.validation import require_memory
 from vebjax.genetics.ld import Blocks, cached_blocks
 from vebjax.genetics.paths import Paths, expand
 from vebjax.genetics.plink import GENOTYPE_SUFFIXES, Fileset, locate, open_fileset
 from vebjax.genetics.variants import PLINK_CHROMOSOMES, chromosome_names
+from vebjax.io.validation import require_memory
 
 _CALLS_AT_ONCE = 2**22  # 32 MB as float64
 _HUMAN_CODES = 26  # PLINK's numbers for human chromosomes end here

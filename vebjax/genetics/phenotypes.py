@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from vebjax.data.headers import key
-from vebjax.data.tables import Table
 from vebjax.genetics.plink import NO_FAMILY, read_sample_table
+from vebjax.io.headers import key
+from vebjax.io.tables import Table
 
 _MISSING_NUMBER, _MISSING_CATEGORY, _UNKNOWN_SEX = -9, "NONE", "0"
 _ID_COLUMNS = {"", "fid", "iid", "sid", "pat", "mat"}

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from vebjax.data.headers import WHITESPACE, Header, NoHeaderError, find_header, key, number_columns
-from vebjax.data.tables import Table, load_table, stream_table
+from vebjax.io.headers import WHITESPACE, Header, NoHeaderError, find_header, key, number_columns
+from vebjax.io.tables import Table, load_table, stream_table
 
 # For each kind of genotype file: the endings of its list of variants, and of its list of samples.
 _COMPANIONS = {".bed": ((".bim", ".bim.zst"), (".fam",)), ".pgen": ((".pvar", ".pvar.zst", ".bim"), (".psam", ".fam"))}

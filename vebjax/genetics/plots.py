@@ -6,10 +6,10 @@ from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from vebjax.fitting.result import Fit
 from vebjax.genetics.scores import fitted_variants
 from vebjax.genetics.screening import FREQUENCY_GAP
 from vebjax.genetics.variants import chromosome_order
+from vebjax.results.fit import Fit
 
 _COLORS, _ACCENT, _FAINT = ("#1f5fa8", "#7fb0dd"), "#d1495b", "0.6"
 _MOST_POINTS = 50_000  # more only take time to draw on top of each other

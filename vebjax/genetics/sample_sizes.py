@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from vebjax.data import validation as check
+from vebjax.io import validation as check
 
 _BALANCED = 0.5
 _SAME_SIZE = 0.05  # sizes this close, in ratio, are one number rounded or averaged in two ways

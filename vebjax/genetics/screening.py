@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from vebjax.data.files import open_text
 from vebjax.genetics import checks
 from vebjax.genetics.alignment import aligned_rows
 from vebjax.genetics.matching import NOT_IN_PANEL, OTHER_ALLELES
 from vebjax.genetics.panel import Panel
+from vebjax.io.files import open_text
 
 _SMALL_SAMPLE, _USUAL_QUANTILE = 0.5, 0.9  # a row goes if its n is under half of what a tenth of the rows exceed
 FREQUENCY_GAP = 0.2  # five standard errors or more, in a panel of 80

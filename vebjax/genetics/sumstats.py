@@ -9,11 +9,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from vebjax.data.headers import find_header, key
-from vebjax.data.tables import Table, category_keys, release_memory, stream_table
 from vebjax.genetics.formats import FACTORS, KNOWN_NAMES, Layout, column_key, lay_out, recognise
 from vebjax.genetics.paths import Paths, expand
 from vebjax.genetics.variants import chromosome_names
+from vebjax.io.headers import find_header, key
+from vebjax.io.tables import Table, category_keys, release_memory, stream_table
 
 _SITE = r"(?i)^(?:chr)?(?P<chrom>\d{1,2}|[XY]|MT?)[:_](?P<pos>\d+)(?:[:_](?P<ref>[A-Z]+)[:_](?P<alt>[A-Z]+)$|[:_]|$)"
 _VCF_KEYS = ("ES", "SE", "EZ", "SS", "NC", "AF", "SI")

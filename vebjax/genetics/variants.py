@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vebjax.data.tables import MISSING
+from vebjax.io.tables import MISSING
 
 ALLELES = ["effect_allele", "other_allele"]
 VARIANT_COLUMNS = ["id", *ALLELES, "chromosome", "position"]

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax.scipy.special import log_ndtr, ndtr, ndtri
 
-from vebjax.laws.mixture import Height, Part
+from vebjax.laws.mixture import Component, ScaledExp
 from vebjax.numerics.arrays import Array, epsilon, float_type
 from vebjax.numerics.panels import linear_rule
 from vebjax.numerics.special import normal_tail
 
 
 @dataclass
-class _Side(Part):
+class _Side(Component):
     """loc + sign·scale·R for some R ≥ 0."""
 
     loc: Array
@@ -48,7 +48,7 @@ class Truncated(_Side):
 
     def __post_init__(self) -> None:
         exponent, factor, mean, var = normal_tail(self.edge)
-        self.mills = Height(exponent, factor)
+        self.mills = ScaledExp(exponent, factor)
         self.mean, self.var = self.loc + self.sign * self.scale * mean, self.scale**2 * var
 
     def _log_survival(self, r: Array) -> Array:
@@ -72,12 +72,12 @@ class Exponential(_Side):
         super().__init__(loc, sign, scale)
         self.mean, self.var = loc + sign * scale, scale**2
 
-    def tilt(self, t: Array, d: Array) -> tuple[Height, Part]:
+    def tilt(self, t: Array, d: Array) -> tuple[ScaledExp, Component]:
         width = 1 / jnp.sqrt(jnp.where(d > 0, d, epsilon(d) / self.scale**2))
         rate = 1 / self.scale
         tilted = Truncated(self.loc, self.sign, width, (rate - self.sign * (t - d * self.loc)) * width)
         exponent = tilted.mills.exponent + self.loc * (t - d * self.loc / 2)
-        return Height(exponent, tilted.mills.factor * width * rate), tilted
+        return ScaledExp(exponent, tilted.mills.factor * width * rate), tilted
 
     def _log_survival(self, r: Array) -> Array:
         return -r

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import ndtr
 
-from vebjax.laws.mixture import Height, Mixture, Part
+from vebjax.laws.mixture import Component, Mixture, ScaledExp
 from vebjax.numerics.arrays import Array, float_type
 from vebjax.numerics.panels import linear_rule
 
@@ -21,12 +21,12 @@ def _thinned(points: Array) -> Array:
 
 
 @dataclass
-class Atom(Part):
+class Atom(Component):
     mean: Array
     var: Array = 0.0
 
-    def tilt(self, t: Array, d: Array) -> tuple[Height, Part]:
-        return Height(self.mean * (t - d * self.mean / 2)), self
+    def tilt(self, t: Array, d: Array) -> tuple[ScaledExp, Component]:
+        return ScaledExp(self.mean * (t - d * self.mean / 2)), self
 
     def cdf(self, b: Array) -> Array:
         return (self.mean <= b).astype(b.dtype)
@@ -60,8 +60,8 @@ class Zero(Atom):
     def __init__(self) -> None:
         super().__init__(0.0)
 
-    def tilt(self, t: Array, d: Array) -> tuple[Height, Part]:
-        return Height(jnp.zeros((), t.dtype)), self
+    def tilt(self, t: Array, d: Array) -> tuple[ScaledExp, Component]:
+        return ScaledExp(jnp.zeros((), t.dtype)), self
 
 
 @jax.custom_jvp
@@ -82,17 +82,17 @@ def _shrink_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
 
 
 @dataclass
-class Gaussian(Part):
+class Gaussian(Component):
     """N(mean, var). A variance of zero makes an atom."""
 
     mean: Array
     var: Array
 
-    def tilt(self, t: Array, d: Array) -> tuple[Height, Part]:
+    def tilt(self, t: Array, d: Array) -> tuple[ScaledExp, Component]:
         _, root, var = _shrink(self.var, d)
         pull = t - d * self.mean
         exponent = self.mean * (t + pull) / 2 + pull * pull * var / 2
-        return Height(exponent, root), Gaussian(self.mean + pull * var, var)
+        return ScaledExp(exponent, root), Gaussian(self.mean + pull * var, var)
 
     def envelope(self, d: Array) -> tuple[Array, Array]:
         _, root, var = _shrink(self.var, d)

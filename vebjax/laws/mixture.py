@@ -12,20 +12,20 @@ from vebjax.numerics.arrays import Array, by_precision, take
 from vebjax.numerics.special import known_exp, log, reciprocal
 
 
-class Height(NamedTuple):
+class ScaledExp(NamedTuple):
     """The number factor·exp(exponent). Keeping the two apart saves a logarithm per component."""
 
     exponent: Array
     factor: Array = 1.0
 
 
-class Part:
+class Component:
     """One component of a mixture, or a vector of components of one kind. Arguments are scalars."""
 
     mean: Array
     var: Array
 
-    def tilt(self, t: Array, d: Array) -> tuple[Height, "Part"]:
+    def tilt(self, t: Array, d: Array) -> tuple[ScaledExp, "Part"]:
         """∫ exp(tb − db²/2) over this law, and the law reweighted by that integrand."""
         raise NotImplementedError
 
@@ -73,7 +73,7 @@ def _total(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, (jnp.sum(term) for term in terms))
 
 
-def _weigh(weights: Sequence[Array], heights: Sequence[Height]) -> tuple[Array, list[Array]]:
+def _weigh(weights: Sequence[Array], heights: Sequence[ScaledExp]) -> tuple[Array, list[Array]]:
     """A shift, and each weight·height over exp(shift).
 
     The terms are linear in the weights, so a weight of zero keeps its true derivative.
@@ -96,52 +96,54 @@ def _weigh(weights: Sequence[Array], heights: Sequence[Height]) -> tuple[Array, 
 class Mixture:
     """Σₖ weights[k]·parts[k]. Scalar parts are unrolled, which is much faster than a short array axis."""
 
-    def __init__(self, *components: tuple[Array, Part]) -> None:
+    def __init__(self, *components: tuple[Array, Component]) -> None:
         self.weights: tuple[Array, ...] = tuple(weight for weight, _ in components)
-        self.parts: tuple[Part, ...] = tuple(part for _, part in components)
+        self.components: tuple[Component, ...] = tuple(component for _, component in components)
 
-    def average(self, quantity: Callable[[Part], Array]) -> Array:
-        return _total(weight * quantity(part) for weight, part in zip(self.weights, self.parts, strict=True))
+    def average(self, quantity: Callable[[Component], Array]) -> Array:
+        return _total(
+            weight * quantity(component) for weight, component in zip(self.weights, self.components, strict=True)
+        )
 
     def tilt(self, t: Array, d: Array) -> tuple[Array, "Mixture"]:
         """F = log ∫ exp(tb − db²/2) dμ(b), and the tilted law."""
-        heights, parts = zip(*(part.tilt(t, d) for part in self.parts), strict=True)
-        if len(parts) == 1 and jnp.ndim(self.weights[0]) == 0:
-            return heights[0].exponent + log(heights[0].factor + 0 * t), Mixture((1.0, parts[0]))
+        heights, components = zip(*(component.tilt(t, d) for component in self.components), strict=True)
+        if len(components) == 1 and jnp.ndim(self.weights[0]) == 0:
+            return heights[0].exponent + log(heights[0].factor + 0 * t), Mixture((1.0, components[0]))
         shift, terms = _weigh(self.weights, heights)
         total = _total(terms)
         return shift + log(total), Mixture(
-            *((term * reciprocal(total), part) for term, part in zip(terms, parts, strict=True))
+            *((term * reciprocal(total), component) for term, component in zip(terms, components, strict=True))
         )
 
     @property
     def mean(self) -> Array:
-        return self.average(lambda part: part.mean)
+        return self.average(lambda component: component.mean)
 
     @property
     def var(self) -> Array:
         mean = self.mean
-        return self.average(lambda part: part.var + (part.mean - mean) ** 2)
+        return self.average(lambda component: component.var + (component.mean - mean) ** 2)
 
     def cdf(self, b: Array) -> Array:
-        return jnp.clip(self.average(lambda part: part.cdf(b)), 0, 1)
+        return jnp.clip(self.average(lambda component: component.cdf(b)), 0, 1)
 
     def above(self, b: Array) -> Array:
-        return jnp.clip(self.average(lambda part: part.above(b)), 0, 1)
+        return jnp.clip(self.average(lambda component: component.above(b)), 0, 1)
 
     def mass(self, b: Array) -> Array:
-        return jnp.clip(self.average(lambda part: part.mass(b)), 0, 1)
+        return jnp.clip(self.average(lambda component: component.mass(b)), 0, 1)
 
     def moment(self, order: int) -> Array:
-        return self.average(lambda part: part.moment(order))
+        return self.average(lambda component: component.moment(order))
 
-    def _heights_at(self, b: Array) -> list[Height]:
+    def _heights_at(self, b: Array) -> list[ScaledExp]:
         """Densities with respect to the base measure: counting on the atoms, length elsewhere."""
-        masses = [part.mass(b) for part in self.parts]
+        masses = [component.mass(b) for component in self.components]
         on_atom = _total(masses) > 0
         return [
-            Height(jnp.where(on_atom, jnp.where(mass > 0, 0, -jnp.inf), part.log_density(b)))
-            for mass, part in zip(masses, self.parts, strict=True)
+            ScaledExp(jnp.where(on_atom, jnp.where(mass > 0, 0, -jnp.inf), component.log_density(b)))
+            for mass, component in zip(masses, self.components, strict=True)
         ]
 
     def log_prob(self, b: Array) -> Array:
@@ -157,8 +159,8 @@ class Mixture:
         """The uniform picks a component, and the normal a value from it."""
         result: Array = None
         passed: Array = 0.0
-        for weight, part in zip(self.weights, self.parts, strict=True):
-            value = part.draw(normal)
+        for weight, component in zip(self.weights, self.components, strict=True):
+            value = component.draw(normal)
             if jnp.ndim(weight):
                 index = jnp.sum(passed + jnp.cumsum(weight)[:-1] <= uniform)
                 value = take(jnp.broadcast_to(value, weight.shape), index)
@@ -168,23 +170,23 @@ class Mixture:
 
     def first_part_bound(self, uniform: Array, d: Array) -> Array:
         """Where the first part is the atom at zero: a t² below which `uniform` is sure to pick it after the tilt."""
-        factors, curvatures = zip(*(part.envelope(d) for part in self.parts[1:]), strict=True)
+        factors, curvatures = zip(*(component.envelope(d) for component in self.components[1:]), strict=True)
         rest = _total(weight * factor for weight, factor in zip(self.weights[1:], factors, strict=True))
         curvature = functools.reduce(jnp.maximum, map(jnp.max, curvatures))
         return 2 * log(self.weights[0] * (1 - uniform) / (uniform * rest)) / curvature
 
     def cuts(self) -> Array:
-        return jnp.hstack([jnp.ravel(part.cuts()) for part in self.parts])
+        return jnp.hstack([jnp.ravel(component.cuts()) for component in self.components])
 
     def landmarks(self) -> Array:
-        return jnp.hstack([part.landmarks() for part in self.parts])
+        return jnp.hstack([component.landmarks() for component in self.components])
 
     def rule(self) -> tuple[Array, Array]:
         """Nodes and probabilities for expectations under the law. Every part is cut at the scales of all."""
         cuts = lax.stop_gradient(self.cuts())
         nodes, masses = [], []
-        for weight, part in zip(self.weights, self.parts, strict=True):
-            points, probabilities = part.rule(cuts)
+        for weight, component in zip(self.weights, self.components, strict=True):
+            points, probabilities = component.rule(cuts)
             nodes.append(points)
             masses.append(jnp.atleast_1d(weight) @ probabilities)
         return jnp.hstack(nodes), jnp.hstack(masses)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import ndtr
 
-from vebjax.laws.mixture import Height, Part
+from vebjax.laws.mixture import Component, ScaledExp
 from vebjax.laws.survey import LogDensity, log_distances, nearest
 from vebjax.numerics.arrays import Array, epsilon, rows, take, tiny
 from vebjax.numerics.panels import Panels, sort_short
@@ -74,7 +74,7 @@ class Support(NamedTuple):
 class Sum(NamedTuple):
     """A rule applied to exp(log_weight): the integral, and the law that it leaves on the nodes."""
 
-    total: Height
+    total: ScaledExp
     nodes: Array
     masses: Array
 
@@ -83,10 +83,10 @@ class Sum(NamedTuple):
         heights = jnp.where(lengths > 0, jnp.vectorize(log_weight)(nodes), -jnp.inf)
         shift = lax.stop_gradient(heights.max())
         masses = jnp.exp(heights - shift) * lengths
-        return cls(Height(shift, masses.sum()), nodes, masses / masses.sum())
+        return cls(ScaledExp(shift, masses.sum()), nodes, masses / masses.sum())
 
 
-class Tabulated(Part):
+class Tabulated(Component):
     """The law with density ∝ exp(log_weight). Its moments come from `rule`, which defaults to that of the panels."""
 
     def __init__(self, log_weight: LogDensity, panels: Panels, rule: tuple[Array, Array] | None = None) -> None:
@@ -130,7 +130,7 @@ class Tabulated(Part):
         return panel.at(lax.fori_loop(0, 6, refine, start)[1])[0]
 
 
-class Density(Part):
+class Density(Component):
     """A law given by a log-density of one number, normalised or not."""
 
     def __init__(
@@ -203,7 +203,7 @@ class Density(Part):
         width = lax.rsqrt(jnp.maximum(-curvature, d) + pull**2)
         return lax.stop_gradient((mode, jnp.where(width > 0, width, lax.rsqrt(d))))
 
-    def tilt(self, t: Array, d: Array) -> tuple[Height, Part]:
+    def tilt(self, t: Array, d: Array) -> tuple[ScaledExp, Component]:
         precision = lax.stop_gradient(jnp.where(d > 0, d, 1 / self._median.max() ** 2))
         error, observed = lax.rsqrt(precision), lax.stop_gradient(t) / precision
         mode, width = self._mode(lax.stop_gradient(t), precision, observed)
@@ -229,7 +229,7 @@ class Density(Part):
             inside = self._inside(nodes)
             tilted = Tabulated(log_weight, tilted.panels, (inside, jnp.where(inside == nodes, lengths, 0)))
         exponent = tilted.total.exponent + base * (t - d * base / 2) - self._log_constant
-        return Height(exponent, tilted.total.factor), tilted
+        return ScaledExp(exponent, tilted.total.factor), tilted
 
     @property
     def log_integral(self) -> Array:

@@ -1,1 +1,1 @@
-"""Fitting methods as pure, traceable functions of one problem."""
+"""One method a file: its traceable core, and the `Method` that runs it on a batch."""

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from vebjax.data.operators import Operator, Response
-from vebjax.methods.solver import Solution
+from vebjax.estimation.solver import Solution
+from vebjax.model.operators import Operator, Response
 from vebjax.numerics.arrays import Array, rows
-from vebjax.priors.search import Search
-from vebjax.priors.sketch import Sketch
+from vebjax.priors.field_summary import FieldSummary
+from vebjax.priors.spec import PriorSpec
 
 _PAPER_STEPS = 4000
 _SEGMENTS = 16  # of the shortest run; θ's path is kept as its mean over each
@@ -64,13 +64,13 @@ class _Run(NamedTuple):
     has_settled: Array
 
 
-def _sizes(search: Search, theta: Array, error: Array) -> Array:
+def _sizes(spec: PriorSpec, theta: Array, error: Array) -> Array:
     """The distance over which each parameter changes the prior: the inverse root of its information, roughly."""
-    is_scale = search.where(lambda c: c.has_units and c.open_below)
+    is_scale = spec.where(lambda c: c.has_units and c.open_below)
     narrowest = jnp.min(jnp.where(is_scale, theta, jnp.inf), initial=jnp.inf) if is_scale.any() else error
     in_units = jnp.maximum(jnp.where(is_scale, theta, narrowest), error)
-    without_units = jnp.where(search.where(lambda c: c.kind == "log"), theta, 1)
-    return jnp.where(search.where(lambda c: c.has_units), in_units, without_units)
+    without_units = jnp.where(spec.where(lambda c: c.kind == "log"), theta, 1)
+    return jnp.where(spec.where(lambda c: c.has_units), in_units, without_units)
 
 
 def _mean_between(path: Array, first: Array, last: Array) -> Array:
@@ -80,7 +80,7 @@ def _mean_between(path: Array, first: Array, last: Array) -> Array:
 
 def run_langevin(
     settings: Langevin,
-    search: Search,
+    spec: PriorSpec,
     design: Operator,
     eigenvalues: Eigenvalues,
     response: Response,
@@ -88,23 +88,23 @@ def run_langevin(
     key: Array,
 ) -> Solution:
     """θ averaged over the last quarter of its path. It has converged if it no longer drifts."""
-    sketch = Sketch(response.xty / sigma2, design.diagonal / sigma2, jnp.ones_like(response.xty))
-    if search.is_global:
-        starts = search.prior.starts(sketch).parameters()
-        search = search.holding(rows(starts, (len(next(iter(starts.values()))) - 1) // 4))
-    rate = jnp.minimum(settings.step_size, sigma2 / eigenvalues.largest / sketch.error**2)
-    step = rate * sketch.error**2
+    summary = FieldSummary(response.xty / sigma2, design.diagonal / sigma2, jnp.ones_like(response.xty))
+    if spec.is_global:
+        starts = spec.prior.starts(summary).parameters()
+        spec = spec.with_start(rows(starts, (len(next(iter(starts.values()))) - 1) // 4))
+    rate = jnp.minimum(settings.step_size, sigma2 / eigenvalues.largest / summary.error**2)
+    step = rate * summary.error**2
     # Below this scale the step on β would be unstable.
-    floor = jnp.where(search.where(lambda c: c.has_units and c.open_below), jnp.sqrt(step), -jnp.inf)
+    floor = jnp.where(spec.where(lambda c: c.has_units and c.open_below), jnp.sqrt(step), -jnp.inf)
     shortest = settings.steps or _PAPER_STEPS
 
     def theta_step(theta: Array) -> Array:
         if settings.steps is None:
-            return rate * _sizes(search, theta, sketch.error) ** 2
-        return jnp.where(search.where(lambda c: c.has_units), step, rate)
+            return rate * _sizes(spec, theta, summary.error) ** 2
+        return jnp.where(spec.where(lambda c: c.has_units), step, rate)
 
     def log_prior(theta: Array, beta: Array) -> Array:
-        return search.prior.with_theta(theta, search.fixed).log_prob(beta)
+        return spec.prior.with_theta(theta, spec.fixed).log_prob(beta)
 
     def move(index: Array, particle: _Particle) -> _Particle:
         theta, beta, last_allowed = particle
@@ -117,17 +117,17 @@ def run_langevin(
         moved = beta + step * drift + jnp.sqrt(2 * step) * noise
         score = jnp.nan_to_num(by_theta / len(beta), posinf=0, neginf=0)
         theta = jnp.maximum(theta + theta_step(theta) * score, floor)
-        theta = search.nearest_allowed(theta).theta(search.fixed)
+        theta = spec.nearest_allowed(theta).theta(spec.fixed)
         return _Particle(theta, jnp.where(allowed, moved, last_allowed), jnp.where(allowed, beta, last_allowed))
 
     def has_settled(path: Array, segments: Array, beta: Array) -> Array:
         steps = segments * shortest / _SEGMENTS
         earlier = _mean_between(path, segments // 2, 3 * segments // 4)
         latest = _mean_between(path, 3 * segments // 4, segments)
-        sizes = _sizes(search, latest, sketch.error)
+        sizes = _sizes(spec, latest, summary.error)
         # Short steps hide a long way to go: in a quarter of the run θ covers at most this share of it.
         covered = jnp.minimum(theta_step(latest) / sizes**2 * steps / 4, 1)
-        is_still = jnp.all(abs(latest - earlier) <= _DRIFT * covered * sizes / jnp.sqrt(sketch.size))
+        is_still = jnp.all(abs(latest - earlier) <= _DRIFT * covered * sizes / jnp.sqrt(summary.size))
         slowest = step * (eigenvalues.least / sigma2 + 1 / jnp.var(beta))
         return is_still & (slowest * steps >= _RELAXATIONS)
 
@@ -145,12 +145,12 @@ def run_langevin(
         settled = is_tested & (segments >= _SEGMENTS) & has_settled(path, segments, particle.beta)
         return _Run(particle, path, segments, settled)
 
-    theta, zeros = search.prior.theta(search.fixed), jnp.zeros_like(response.xty)
-    inside = search.prior.map(lambda law, zero: law.draw(zero + 0.5, zero + 0.1), zeros)
+    theta, zeros = spec.prior.theta(spec.fixed), jnp.zeros_like(response.xty)
+    inside = spec.prior.map(lambda law, zero: law.draw(zero + 0.5, zero + 0.1), zeros)
     beta = jnp.where(jnp.isfinite(log_prior(theta, zeros)), zeros, inside)
     most = _SEGMENTS if settings.steps else _MOST_SEGMENTS
     path = jnp.zeros((most, len(theta)), theta.dtype)
     start = _Run(_Particle(theta, beta, inside), path, jnp.zeros((), jnp.int32), jnp.asarray(False))
     run = lax.while_loop(lambda run: ~run.has_settled & (run.segments < most), run_segment, start)
-    prior = search.prior.with_theta(_mean_between(run.path, 3 * run.segments // 4, run.segments), search.fixed)
+    prior = spec.prior.with_theta(_mean_between(run.path, 3 * run.segments // 4, run.segments), spec.fixed)
     return Solution(prior, run.has_settled, run.segments * shortest // _SEGMENTS, jnp.nan * rate)

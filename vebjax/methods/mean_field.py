@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from vebjax.data.operators import Operator, Response, operator_of
-from vebjax.methods.fixed_point import Approximation, Cavity, Scheme, with_derivatives
-from vebjax.methods.likelihood import Fields, objective
-from vebjax.methods.solver import improve, solve, with_grid
+from vebjax.estimation.fixed_point import Approximation, Cavity, FixedPoint, with_derivatives
+from vebjax.estimation.likelihood import Fields, objective
+from vebjax.estimation.solver import local_maximum, solve, with_grid
 from vebjax.methods.veb import marginal_fields, summarize
+from vebjax.model.operators import Operator, Response, operator_of
 from vebjax.numerics.arrays import Array, by_precision, cast, choose, epsilon, take
 from vebjax.numerics.kernels import as_one_kernel
 from vebjax.priors.base import Fixed, Prior
-from vebjax.priors.search import Bounds, Search
+from vebjax.priors.spec import Bounds, PriorSpec
 
 MAX_SWEEPS = 10_000
 _SHORT = 0.1  # of the way to θ's best value
@@ -28,7 +28,7 @@ def _cavity(design: Operator, response: Response, means: Array, prior: Prior, si
     return Cavity(fields, response.residual_square(means, design.energy(means, image)), freedom)
 
 
-MEAN_FIELD = Scheme(_cavity, lambda prior, _, fields: prior.tilt(fields.t, fields.d).mean)
+MEAN_FIELD = FixedPoint(_cavity, lambda prior, _, fields: prior.tilt(fields.t, fields.d).mean)
 
 
 class _State(NamedTuple):
@@ -60,33 +60,33 @@ def _sweep(design: Operator, response: Response, prior: Prior, sigma2: Array, me
     return _State(prior, sigma2, means, image, t, square, bound)
 
 
-def _towards_best(search: Search, fields: Fields, stride: Array) -> tuple[Prior, Array]:
+def _towards_best(spec: PriorSpec, fields: Fields, stride: Array) -> tuple[Prior, Array]:
     """Part of the way to θ's best value for these fields, and the gain that the whole way promises.
 
     The whole way moves every mean at once, and can overshoot where columns correlate. Short strides aim at the first
     Newton step, since the chord to a point further along a curved ridge may start downhill.
     """
-    found = improve(search, fields, jnp.where(stride < _SHORT, 2, 4))
-    prior = jax.tree.map(lambda old, new: old + stride * (new - old), search.prior, found.prior)
-    return prior, found.objective - objective(search.prior, fields)
+    found = local_maximum(spec, fields, jnp.where(stride < _SHORT, 2, 4))
+    prior = jax.tree.map(lambda old, new: old + stride * (new - old), spec.prior, found.prior)
+    return prior, found.objective - objective(spec.prior, fields)
 
 
-def ascend(
-    search: Search, design: Operator, response: Response, sigma2: Array | None, tolerance: Array
+def run_cavi(
+    spec: PriorSpec, design: Operator, response: Response, sigma2: Array | None, tolerance: Array
 ) -> Approximation:
     """With every parameter fixed and σ² given, this is the mean-field posterior of Definition 2.2."""
     noise = response.yty / response.n if sigma2 is None else sigma2
-    prior = search.prior
-    if search.is_global:
-        prior = solve(search, Fields.of(response.xty / noise, design.diagonal / noise)).prior
+    prior = spec.prior
+    if spec.is_global:
+        prior = solve(spec, Fields.of(response.xty / noise, design.diagonal / noise)).prior
 
     def advance(carry: tuple) -> tuple:
         state, stride, last_change, steps = carry
         noise = jnp.where(steps > 0, state.expected_square / response.n, state.sigma2) if sigma2 is None else sigma2
         prior, unmet = state.prior, 0.0
-        if search.free:
+        if spec.free:
             fields = Fields.of(state.t, design.diagonal / state.sigma2)
-            prior, unmet = _towards_best(search.starting_at(prior), fields, stride)
+            prior, unmet = _towards_best(spec.starting_at(prior), fields, stride)
         new = _sweep(design, response, prior, noise, state.means, state.image)
         gain, rounding = new.bound - state.bound, 64 * epsilon(noise) * (abs(new.bound) + response.yty / noise)
         rose = (gain >= -rounding) | (stride < 1e-6)
@@ -110,12 +110,12 @@ def ascend(
 
 
 @jax.jit
-def _estimate(search: Search, X: Array, y: Array, sigma2: Array | None) -> Approximation:
+def _estimate(spec: PriorSpec, X: Array, y: Array, sigma2: Array | None) -> Approximation:
     X, response = summarize(X, y)
-    search, sigma2 = cast((search, sigma2), X.dtype)
-    search = with_grid(search, marginal_fields(X, response, sigma2))
-    inputs = search, operator_of(X), response, sigma2
-    found = with_derivatives(MEAN_FIELD, *inputs, ascend(*lax.stop_gradient(inputs), by_precision(X, 1e-10, 1e-4)))
+    spec, sigma2 = cast((spec, sigma2), X.dtype)
+    spec = with_grid(spec, marginal_fields(X, response, sigma2))
+    inputs = spec, operator_of(X), response, sigma2
+    found = with_derivatives(MEAN_FIELD, *inputs, run_cavi(*lax.stop_gradient(inputs), by_precision(X, 1e-10, 1e-4)))
     # The bound is stationary in the means, so one more evaluation carries its derivatives.
     tilt = found.prior.tilt(found.t, found.d)
     others = X.T @ (X @ tilt.mean) - inputs[1].diagonal * tilt.mean
@@ -132,7 +132,7 @@ def estimate_mean_field(
     bounds: Bounds = None,
 ) -> Approximation:
     """The traceable form of `method="mean_field"`, with no intercept. `sigma2=None` fits σ² on the bound too."""
-    return _estimate(Search.of(prior, fixed, bounds), X, y, sigma2)
+    return _estimate(PriorSpec.of(prior, fixed, bounds), X, y, sigma2)
 
 
 def elbo(prior: Prior, X: Array, y: Array, sigma2: Array) -> Array:

@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from vebjax.data.operators import Response
-from vebjax.data.resolvents import Inverted, Spectrum
+from vebjax.estimation.fixed_point import Approximation, Cavity, FixedPoint, with_derivatives
+from vebjax.estimation.likelihood import Fields, objective
+from vebjax.estimation.solver import local_maximum, solve, with_grid
 from vebjax.laws.gaussian import Gaussian
-from vebjax.methods.fixed_point import Approximation, Cavity, Scheme, with_derivatives
-from vebjax.methods.likelihood import Fields, objective
-from vebjax.methods.solver import improve, solve, with_grid
 from vebjax.methods.veb import marginal_fields, summarize
+from vebjax.model.operators import Response
+from vebjax.model.resolvents import Inverted, Spectrum
 from vebjax.numerics.arrays import Array, by_precision, cast, divide, epsilon, tiny
 from vebjax.priors.base import Fixed, Prior
-from vebjax.priors.search import Bounds, Search
+from vebjax.priors.spec import Bounds, PriorSpec
 
 MAX_STEPS = 400
 
@@ -56,7 +56,7 @@ def _match(prior: Prior, _: Sites, fields: Fields) -> Sites:
     return Sites(tilt.mean + v * (d * tilt.mean - fields.t), jnp.sqrt(v + tiny(v) ** 2))
 
 
-TAP = Scheme(_cavity, _match)
+TAP = FixedPoint(_cavity, _match)
 
 
 def _ridge_start(design: Spectrum, response: Response, sigma2: Array | None) -> tuple[Array, Array]:
@@ -89,17 +89,17 @@ def _log_likelihood(found: Approximation, response: Response, design: Spectrum |
     )
 
 
-def propagate(
-    search: Search, design: Spectrum, response: Response, sigma2: Array | None, tolerance: Array
+def run_ep(
+    spec: PriorSpec, design: Spectrum, response: Response, sigma2: Array | None, tolerance: Array
 ) -> Approximation:
     v, noise = _ridge_start(design, response, sigma2)
     sites = Sites(jnp.zeros_like(response.xty), jnp.sqrt(v))
     cavity = _cavity(design, response, sites, None, noise)
-    prior = solve(search, cavity.fields).prior if search.is_global else search.prior
+    prior = solve(spec, cavity.fields).prior if spec.is_global else spec.prior
 
     def advance(carry: tuple) -> tuple:
         prior, sites, noise, cavity, _, steps = carry
-        solution = improve(search.starting_at(prior), cavity.fields, 4)
+        solution = local_maximum(spec.starting_at(prior), cavity.fields, 4)
         matched = _match(solution.prior, sites, cavity.fields)
         sites = Sites((sites.means + matched.means) / 2, jnp.sqrt((sites.sd**2 + matched.sd**2) / 2))
         if sigma2 is None:
@@ -122,14 +122,14 @@ def propagate(
 
 
 @jax.jit
-def _estimate(search: Search, X: Array, y: Array, sigma2: Array | None) -> Approximation:
+def _estimate(spec: PriorSpec, X: Array, y: Array, sigma2: Array | None) -> Approximation:
     X, response = summarize(X, y)
-    search, sigma2 = cast((search, sigma2), X.dtype)
-    search = with_grid(search, marginal_fields(X, response, sigma2))
+    spec, sigma2 = cast((spec, sigma2), X.dtype)
+    spec = with_grid(spec, marginal_fields(X, response, sigma2))
     _, singular, vectors = jnp.linalg.svd(lax.stop_gradient(X), full_matrices=False)
     spectrum = Spectrum.of(vectors.T, jnp.where(singular > 100 * epsilon(X) * singular[0], singular**2, 0))
-    found = propagate(*lax.stop_gradient((search, spectrum, response, sigma2)), by_precision(X, 1e-10, 1e-4))
-    found = with_derivatives(TAP, search, Inverted(X), response, sigma2, found)
+    found = run_ep(*lax.stop_gradient((spec, spectrum, response, sigma2)), by_precision(X, 1e-10, 1e-4))
+    found = with_derivatives(TAP, spec, Inverted(X), response, sigma2, found)
     small = X @ X.T if len(X) < X.shape[1] else X.T @ X
     log_det = jnp.linalg.slogdet(jnp.eye(len(small), dtype=X.dtype) + found.sites.sd**2 / found.sigma2 * small)[1]
     return found._replace(log_likelihood=_log_likelihood(found, response, Inverted(X), log_det))
@@ -144,4 +144,4 @@ def estimate_tap(
     bounds: Bounds = None,
 ) -> Approximation:
     """The traceable form of `method="tap"`, with no intercept. `sigma2=None` fits σ² too."""
-    return _estimate(Search.of(prior, fixed, bounds), X, y, sigma2)
+    return _estimate(PriorSpec.of(prior, fixed, bounds), X, y, sigma2)

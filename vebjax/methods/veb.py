@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from vebjax.data.designs import Coupling
-from vebjax.data.operators import Response
-from vebjax.methods.likelihood import Fields
+from vebjax.estimation.likelihood import Fields
+from vebjax.model.design import Coupling
+from vebjax.model.operators import Response
 from vebjax.numerics.arrays import Array, cast, float_type
 
 

@@ -13,16 +13,16 @@ def in_turn(
     size: int,
     visit: Callable[[Array, Tree], Tree],
     state: Tree,
-    glance: Callable[[Array, Tree], tuple[Array, Tree]] | None = None,
+    can_skip: Callable[[Array, Tree], tuple[Array, Tree]] | None = None,
 ) -> Tree:
     """Visit each step below `size`. Where `glance` says True, the state that it gives must be the visit's own."""
     first = jnp.zeros((), jnp.int32)
-    if glance is None or not on_cpu():
+    if can_skip is None or not on_cpu():
         return lax.scan(lambda carry, _: ((carry[0] + 1, visit(*carry)), None), (first, state), length=size)[0][1]
 
     def pass_over(carry: tuple) -> tuple:
         step = carry[0] + 1
-        is_idle, state = glance(step, carry[2])
+        is_idle, state = can_skip(step, carry[2])
         return step, is_idle & (step < size - 1), state
 
     def to_next_visit(carry: tuple) -> tuple:

@@ -24,14 +24,14 @@ def current_dtype() -> str:
     return "float64" if jax.enable_x64.value else "float32"
 
 
-class Later(Generic[Value]):
+class Lazy(Generic[Value]):
     """A value that is computed when first asked for, in the precision of the moment it was promised."""
 
     def __init__(self, compute: Callable[[], Value]) -> None:
         self._compute, self._dtype = compute, current_dtype()
 
     @classmethod
-    def of(cls, value: Value) -> "Later[Value]":
+    def of(cls, value: Value) -> "Lazy[Value]":
         return cls(lambda: value)
 
     @functools.cached_property
@@ -40,4 +40,4 @@ class Later(Generic[Value]):
             return self._compute()
 
     def __reduce__(self) -> tuple:
-        return Later.of, (self.value,)
+        return Lazy.of, (self.value,)

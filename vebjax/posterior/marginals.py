@@ -21,7 +21,7 @@ class Marginals(NamedTuple):
     parameters: dict[str, Array]
     t: Array
     d: Array
-    boost: Array
+    noise_precision: Array
 
 
 class Moments(NamedTuple):
@@ -33,13 +33,13 @@ class Moments(NamedTuple):
 def _of_term(prior: Prior, marginals: Marginals, quantity: Callable[..., Any], s: Array, *arguments: Array) -> Any:
     """`quantity(tilted law, *arguments)` of every coefficient, under term s of the average."""
     own = prior.replace(**rows(marginals.parameters, s))
-    own = own.for_sampling() if len(marginals.boost) > 1 else own
-    t, d = marginals.t[s % len(marginals.t)], marginals.d * marginals.boost[s]
+    own = own.for_sampling() if len(marginals.noise_precision) > 1 else own
+    t, d = marginals.t[s % len(marginals.t)], marginals.d * marginals.noise_precision[s]
     return own.map(lambda law, t, d, *more: quantity(law.tilt(t, d)[1], *more), t, d, *arguments)
 
 
 def _average(prior: Prior, marginals: Marginals, quantity: Callable[..., Any], *arguments: Array) -> Any:
-    count = len(marginals.boost)
+    count = len(marginals.noise_precision)
 
     def one(s: Array) -> Any:
         return _of_term(prior, marginals, quantity, s, *arguments)
@@ -58,7 +58,9 @@ def moments(prior: Prior, marginals: Marginals) -> Moments:
         return mean, law.var, mean * mean, law.mass(jnp.zeros_like(mean))
 
     mean, within, square, null = _average(prior, marginals, of)
-    return Moments(mean, within + jnp.maximum(square - mean * mean, 0) if len(marginals.boost) > 1 else within, null)
+    return Moments(
+        mean, within + jnp.maximum(square - mean * mean, 0) if len(marginals.noise_precision) > 1 else within, null
+    )
 
 
 def signs(prior: Prior, marginals: Marginals) -> tuple[Array, Array]:
@@ -85,15 +87,15 @@ def _quantile(law: Mixture, level: Array, average: Callable[[Array], Array] = la
 def quantiles(prior: Prior, marginals: Marginals, levels: Array) -> Array:
     """`levels` broadcasts against the coefficients."""
     of_mixture = functools.partial(_quantile, average=lambda x: lax.pmean(x, "terms"))
-    terms = jnp.arange(len(marginals.boost))
+    terms = jnp.arange(len(marginals.noise_precision))
     return jax.vmap(lambda s: _of_term(prior, marginals, of_mixture, s, levels), axis_name="terms")(terms)[0]
 
 
 def _term_by_term(prior: Prior, marginals: Marginals, quantity: Callable[..., Array], *arguments: Array) -> Array:
     """Arguments are (draws, p). Their rows are dealt out to terms that span the average."""
     count, p = arguments[0].shape
-    used = min(len(marginals.boost), count)
-    terms = jnp.arange(used) * len(marginals.boost) // used
+    used = min(len(marginals.noise_precision), count)
+    terms = jnp.arange(used) * len(marginals.noise_precision) // used
     dealt = [jnp.pad(each, ((0, -count % used), (0, 0)), mode="edge").reshape(-1, used, p) for each in arguments]
     each = terms, *(table.swapaxes(0, 1) for table in dealt)
     values = lax.map(lambda term: _of_term(prior, marginals, quantity, *term), each)

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from vebjax.methods.hyperprior import Hyperprior
-from vebjax.methods.likelihood import BINNED_SIZE, Fields, objective
+from vebjax.estimation.hyperprior import Hyperprior
+from vebjax.estimation.likelihood import BINNED_SIZE, Fields, objective
 from vebjax.numerics.arrays import Array, choose, map_in_chunks
 from vebjax.numerics.linalg import small_cholesky
+from vebjax.priors.field_summary import FieldSummary
 from vebjax.priors.grids import Grid
-from vebjax.priors.search import Search
-from vebjax.priors.sketch import Sketch
+from vebjax.priors.spec import PriorSpec
 
 _MOST_PARAMETERS = 6  # beyond which a thousand points no longer cover θ's posterior
 _LARGE = 4 * BINNED_SIZE  # coefficients, from which the fields are binned
@@ -50,9 +50,9 @@ class _Round(NamedTuple):
     number: Array
 
 
-def point_count(search: Search, p: int) -> int:
+def point_count(spec: PriorSpec, p: int) -> int:
     """How many points to average over, or 0 where the estimate must serve. More coefficients need fewer."""
-    if not search.free or (p > _LARGE if isinstance(search.prior, Grid) else len(search.owners) > _MOST_PARAMETERS):
+    if not spec.free or (p > _LARGE if isinstance(spec.prior, Grid) else len(spec.theta_names) > _MOST_PARAMETERS):
         return 0
     return 128 if p <= 128 else 64 if p <= 1024 else 16
 
@@ -84,32 +84,32 @@ def _refitted(points: Array, log_weights: Array) -> _Proposal:
     return _Proposal(centre, _INFLATION * small_cholesky(deviations.T @ deviations))
 
 
-def _first_proposal(hyper: Hyperprior, sketch: Sketch) -> _Proposal:
+def _first_proposal(hyper: Hyperprior, summary: FieldSummary) -> _Proposal:
     """About the estimate, moved off any boundary."""
-    farthest = jnp.log(sketch.size + 10)
-    centre = hyper.encode(hyper.search.prior)
+    farthest = jnp.log(summary.size + 10)
+    centre = hyper.encode(hyper.spec.prior)
     centre = jnp.where(hyper.is_boxed(), jnp.clip(centre, -farthest, farthest), centre)
-    least_visible = sketch.least_error / (sketch.size + 10) ** 0.25
+    least_visible = summary.least_error / (summary.size + 10) ** 0.25
     centre = hyper.clip(jnp.maximum(centre, hyper.with_scales(centre, least_visible)))
-    return _Proposal(centre, jnp.diag(hyper.strides(centre, sketch)))
+    return _Proposal(centre, jnp.diag(hyper.strides(centre, summary)))
 
 
-def _by_importance(search: Search, fields: Fields, count: int) -> Plausible:
+def _by_importance(spec: PriorSpec, fields: Fields, count: int) -> Plausible:
     """Adaptive importance sampling on a lattice, then systematic resampling. It draws no random numbers."""
-    sketch, estimate = Sketch(*fields), search.prior
+    summary, estimate = FieldSummary(*fields), spec.prior
     # The fields pin the non-zero share down, so it needs no push towards zero, which would cost weak effects coverage.
     # For the same reason a slab is held near the data's reach, while without a spike the scale is left flat.
-    unit = sketch.reach * (1 if estimate.has_null else _FLAT)
-    hyper = Hyperprior(search, unit, 0.0, 0.0, fits_noise=False, share_shape=1.0)
+    unit = summary.reach * (1 if estimate.has_null else _FLAT)
+    hyper = Hyperprior(spec, unit, 0.0, 0.0, fits_noise=False, share_shape=1.0)
     is_faithful = True
     if len(fields.t) > _LARGE and estimate.coefficients is None:
         exact, fields = objective(estimate.for_sampling(), fields), fields.binned(4)
         is_faithful = abs(objective(estimate.for_sampling(), fields) - exact) < 1
 
-    first = _first_proposal(hyper, sketch)
+    first = _first_proposal(hyper, summary)
     standard, log_proposal = (jnp.asarray(each, fields.t.dtype) for each in _standard_points(len(first.centre)))
     # Mirrored data then get mirrored points.
-    standard *= jnp.where(search.where(lambda c: c.low == -np.inf) & (first.centre < 0), -1, 1)
+    standard *= jnp.where(spec.where(lambda c: c.low == -np.inf) & (first.centre < 0), -1, 1)
 
     def log_posterior(z: Array) -> Array:
         value = hyper.log_density(z) + objective(hyper.decode(z).for_sampling(), fields)
@@ -141,20 +141,20 @@ def _by_augmentation(prior: Grid, fields: Fields, count: int) -> Plausible:
     likelihoods = even.map(lambda law, t, d: law.tilt(t, d)[1].weights[0], fields.t, fields.d)
 
     def sweep(weights: Array, key: Array) -> tuple[Array, Array]:
-        weights = prior.draw_weights(likelihoods * weights, key)
+        weights = prior.fixed_components.draw_weights(likelihoods * weights, key)
         return weights, weights
 
     # The estimate may have emptied the spike, which a chain would be slow to refill.
-    start = (prior.weights + prior.concentration / prior.concentration.sum()) / 2
+    start = (prior.weights + prior.fixed_components.concentration / prior.fixed_components.concentration.sum()) / 2
     warm_up = 32 * _THINNING
     path = lax.scan(sweep, start, jax.random.split(jax.random.key(0), warm_up + count * _THINNING))[1]
     parameters = jax.vmap(lambda weights: prior.replace(weights=weights).parameters())(path[warm_up::_THINNING])
     return Plausible(parameters, jnp.asarray(False))
 
 
-def plausible_priors(search: Search, fields: Fields) -> Plausible:
-    """For one problem, whose estimate `search` holds."""
-    count = point_count(search, len(fields.t))
-    if isinstance(search.prior, Grid):
-        return _by_augmentation(search.prior, fields, count)
-    return _by_importance(search, fields, count)
+def plausible_priors(spec: PriorSpec, fields: Fields) -> Plausible:
+    """For one problem, whose estimate `spec` holds."""
+    count = point_count(spec, len(fields.t))
+    if isinstance(spec.prior, Grid):
+        return _by_augmentation(spec.prior, fields, count)
+    return _by_importance(spec, fields, count)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vebjax.data.correlations import Correlations
+from vebjax.model.correlations import Correlations
 
 _LARGEST_SET = 100
 _LEAST_SEED = 0.02  # the inclusion probability below which no set of the largest size is worth starting

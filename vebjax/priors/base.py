@@ -13,7 +13,8 @@ from vebjax.laws.mixture import Mixture
 from vebjax.numerics.arrays import Array, cast, float_type, is_traced, map_in_chunks
 from vebjax.numerics.devices import chunk_size
 from vebjax.priors.constraints import Constraint
-from vebjax.priors.sketch import Sketch
+from vebjax.priors.field_summary import FieldSummary
+from vebjax.priors.fixed_components import FixedComponents
 
 Fixed = bool | str | tuple[str, ...] | list[str]
 _CHUNK_NODES = 2**18
@@ -39,12 +40,20 @@ def noise(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Array, A
 
 
 class Prior:
-    """A law for the coefficients, with named parameters. A family gives `CONSTRAINTS`, `law` and `starts`."""
+    """A law for the coefficients, with named parameters.
+
+    A family gives `CONSTRAINTS`, `law` and `starts`. Solvers and samplers know it only by what it declares here.
+    """
 
     CONSTRAINTS: ClassVar[dict[str, Constraint]]
     ALWAYS_FIXED: ClassVar[tuple[str, ...]] = ()
     DEFAULT_BOUNDS: ClassVar[dict[str, tuple[float, float]]] = {}
     IS_SYMMETRIC: ClassVar[bool] = False  # about zero, whatever the parameters: swaps then skip the prior's ratio
+
+    # Whether θ's information is invertible and its maximum interior, as expansions about the estimate need.
+    IS_REGULAR: ClassVar[bool] = True
+    SPARSITY_PARAMETER: ClassVar[str | None] = None  # the weight of the atom at zero
+    NOISE_PARAMETER: ClassVar[str | None] = None  # a last parameter that is σ itself, for a prior on β/σ
 
     def __post_init__(self) -> None:
         for name, value in self.parameters().items():
@@ -55,7 +64,7 @@ class Prior:
         raise NotImplementedError
 
     @classmethod
-    def starts(cls, sketch: Sketch) -> Self:
+    def starts(cls, summary: FieldSummary) -> Self:
         """Starting points for a global search, along the first axis of every parameter."""
         raise NotImplementedError
 
@@ -70,7 +79,30 @@ class Prior:
     @property
     def has_null(self) -> bool:
         """Whether the law has an atom at zero."""
-        return "null_weight" in self.constraints
+        return self.sparsity_parameter is not None
+
+    @property
+    def sparsity_parameter(self) -> str | None:
+        return self.SPARSITY_PARAMETER
+
+    @property
+    def has_atoms(self) -> bool:
+        """Whether any point has mass, so that the law has no density."""
+        return self.has_null
+
+    @property
+    def fixed_components(self) -> FixedComponents | None:
+        """For a mixture of which only the weights are fitted: it gets a convex solver, and conjugate draws."""
+        return None
+
+    def placed_for(self, summary: FieldSummary) -> Self | None:
+        """The prior with the parameters that the data place, such as a grid's points; None if it has none."""
+        return None
+
+    @property
+    def span(self) -> tuple[Array, Array]:
+        """The effects that the placed parameters allow for. Parameters may have leading axes."""
+        return -jnp.inf, jnp.inf
 
     @property
     def has_code(self) -> bool:
@@ -134,8 +166,8 @@ class Prior:
     def theta(self, fixed: Fixed = ()) -> Array:
         """The parameters that are not fixed, as one vector in constructor order."""
         values = cast(self.parameters(), float_type(self))
-        parts = [self.constraints[name].free_part(values[name]) for name in self.free_names(fixed)]
-        return jnp.concatenate([jnp.zeros(0, float_type(self)), *parts])
+        components = [self.constraints[name].free_part(values[name]) for name in self.free_names(fixed)]
+        return jnp.concatenate([jnp.zeros(0, float_type(self)), *components])
 
     def split(self, vector: Array, fixed: Fixed = ()) -> dict[str, Array]:
         """The stretch of a vector like θ that belongs to each free parameter."""

@@ -8,7 +8,7 @@ from vebjax.numerics.arrays import Array
 from vebjax.numerics.pytrees import pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import PROBABILITY
-from vebjax.priors.sketch import Sketch
+from vebjax.priors.field_summary import FieldSummary
 
 
 @pytree
@@ -22,8 +22,8 @@ class Bernoulli(Prior):
         return Mixture((1 - self.prob, Zero()), (self.prob, Atom(1.0)))
 
     @classmethod
-    def starts(cls, sketch: Sketch) -> Self:
-        return cls(jnp.clip(sketch.mean, 0.05, 0.95)[None])  # the likelihood is concave
+    def starts(cls, summary: FieldSummary) -> Self:
+        return cls(jnp.clip(summary.mean, 0.05, 0.95)[None])  # the likelihood is concave
 
     @property
     def has_null(self) -> bool:

@@ -39,6 +39,10 @@ class Named(Prior):
     def name(self) -> str:
         return getattr(self.function, "__name__", "custom").strip("<>")
 
+    @property
+    def sparsity_parameter(self) -> str | None:
+        return "null_weight" if "null_weight" in self.constraints else None
+
     def parameters(self) -> dict[str, Array]:
         return dict(zip(self.constraints, self.values, strict=True))
 

@@ -7,36 +7,36 @@ from typing import Self
 import jax.numpy as jnp
 
 from vebjax.laws.gaussian import Gaussian, Zero
-from vebjax.laws.mixture import Height, Mixture, Part
+from vebjax.laws.mixture import Component, Mixture, ScaledExp
 from vebjax.numerics.arrays import Array, divide
 from vebjax.numerics.pytrees import pytree
 from vebjax.priors.constraints import LOCATION, PROBABILITY, SCALE, Constraint
-from vebjax.priors.sketch import Sketch
+from vebjax.priors.field_summary import FieldSummary
 from vebjax.priors.spike_slab import SpikeSlab, sparse_starts
 
 # From effects that shrink as fast as standard errors grow, to effects that grow as their square.
 _EXPONENT = Constraint("linear", -1.0, 2.0)
 
 
-def _shifted_starts(sketch: Sketch) -> tuple[Array, Array, Array]:
+def _shifted_starts(summary: FieldSummary) -> tuple[Array, Array, Array]:
     """Null weights, slab SDs and slab centres: all effects in the slab, or only those that stand out."""
-    stands_out = sketch.seen * (sketch.t * sketch.x > 6)
-    clear = Sketch(sketch.t, sketch.d, stands_out + sketch.seen / sketch.size)
-    null_weight = 1 - jnp.clip(clear.size / sketch.size, 0, 0.9)
+    stands_out = summary.seen * (summary.t * summary.x > 6)
+    clear = FieldSummary(summary.t, summary.d, stands_out + summary.seen / summary.size)
+    null_weight = 1 - jnp.clip(clear.size / summary.size, 0, 0.9)
     null_weights = jnp.stack([0.05, null_weight, null_weight])
-    scales = jnp.stack([sketch.spread(sketch.mean), clear.spread(clear.mean), clear.spread(0.0)])
-    return null_weights, scales, jnp.stack([sketch.mean, clear.mean, 0.0])
+    scales = jnp.stack([summary.spread(summary.mean), clear.spread(clear.mean), clear.spread(0.0)])
+    return null_weights, scales, jnp.stack([summary.mean, clear.mean, 0.0])
 
 
-def _typical_error(sketch: Sketch) -> Array:
-    log_precision = jnp.log(jnp.where(sketch.d > 0, sketch.d, 1))
-    return jnp.exp(-divide(sketch.seen @ log_precision, sketch.size) / 2)
+def _typical_error(summary: FieldSummary) -> Array:
+    log_precision = jnp.log(jnp.where(summary.d > 0, summary.d, 1))
+    return jnp.exp(-divide(summary.seen @ log_precision, summary.size) / 2)
 
 
-def _per_error(sketch: Sketch, typical_se: Array) -> Sketch:
+def _per_error(summary: FieldSummary, typical_se: Array) -> FieldSummary:
     """The observations, each stretched so that its standard error is the typical one."""
-    ratio = jnp.sqrt(sketch.d) * typical_se
-    return Sketch(divide(sketch.t, ratio), jnp.where(sketch.d > 0, typical_se**-2, 0), sketch.counts)
+    ratio = jnp.sqrt(summary.d) * typical_se
+    return FieldSummary(divide(summary.t, ratio), jnp.where(summary.d > 0, typical_se**-2, 0), summary.counts)
 
 
 @dataclass
@@ -45,7 +45,7 @@ class _FollowsError(Gaussian):
 
     at: Callable[[Array], Gaussian]
 
-    def tilt(self, t: Array, d: Array) -> tuple[Height, Part]:
+    def tilt(self, t: Array, d: Array) -> tuple[ScaledExp, Component]:
         return self.at(d).tilt(t, d)
 
     def envelope(self, d: Array) -> tuple[Array, Array]:
@@ -64,8 +64,8 @@ class ShiftedSpikeSlab(SpikeSlab):
         return Mixture((self.null_weight, Zero()), (1 - self.null_weight, Gaussian(self.mean, self.scale**2)))
 
     @classmethod
-    def starts(cls, sketch: Sketch) -> Self:
-        return cls(*_shifted_starts(sketch))
+    def starts(cls, summary: FieldSummary) -> Self:
+        return cls(*_shifted_starts(summary))
 
 
 @pytree
@@ -98,9 +98,9 @@ class ScaledSpikeSlab(SpikeSlab):
         return Mixture((self.null_weight, Zero()), (1 - self.null_weight, typical))
 
     @classmethod
-    def starts(cls, sketch: Sketch) -> Self:
-        typical_se = _typical_error(sketch)
-        null_weights, scales = sparse_starts(_per_error(sketch, typical_se))
+    def starts(cls, summary: FieldSummary) -> Self:
+        typical_se = _typical_error(summary)
+        null_weights, scales = sparse_starts(_per_error(summary, typical_se))
         return cls(null_weights, scales, jnp.full_like(scales, 0.7), jnp.full_like(scales, typical_se))
 
 
@@ -117,9 +117,9 @@ class ShiftedScaledSpikeSlab(ScaledSpikeSlab):
         return self.mean * self._factor(d, self.mean_exponent)
 
     @classmethod
-    def starts(cls, sketch: Sketch) -> Self:
-        typical_se = _typical_error(sketch)
-        both = zip(_shifted_starts(sketch), _shifted_starts(_per_error(sketch, typical_se)), strict=True)
+    def starts(cls, summary: FieldSummary) -> Self:
+        typical_se = _typical_error(summary)
+        both = zip(_shifted_starts(summary), _shifted_starts(_per_error(summary, typical_se)), strict=True)
         null_weights, scales, means = (jnp.concatenate(pair) for pair in both)
         follows = jnp.repeat(jnp.asarray([0, 1], scales.dtype), len(scales) // 2)
         return cls(null_weights, scales, (1 + follows) / 2, jnp.full_like(scales, typical_se), means, follows)

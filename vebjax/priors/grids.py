@@ -2,17 +2,17 @@
 
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from vebjax.laws.gaussian import Atom, Gaussian
 from vebjax.laws.mixture import Mixture
-from vebjax.numerics.arrays import Array
+from vebjax.numerics.arrays import Array, rows
 from vebjax.numerics.pytrees import pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import LOCATION, MAGNITUDE, SIMPLEX
-from vebjax.priors.sketch import Sketch
+from vebjax.priors.field_summary import FieldSummary
+from vebjax.priors.fixed_components import FixedComponents
 
 SCALES = 48
 POINTS = 160
@@ -20,6 +20,7 @@ POINTS = 160
 
 class Grid(Prior):
     weights: Array
+    IS_REGULAR = False
 
     @property
     def grid(self) -> Array:
@@ -34,18 +35,20 @@ class Grid(Prior):
         return bool(np.any(np.asarray(self.grid) == 0))
 
     @property
-    def concentration(self) -> Array:
-        """Of the Dirichlet hyperprior on the weights, under which the non-zero share is Beta(½, 2) as in any family."""
-        is_zero = self.grid == 0
-        return jnp.where(is_zero, 2, 0.5 / jnp.maximum(jnp.sum(~is_zero), 1))
+    def has_atoms(self) -> bool:
+        return True
 
-    def draw_weights(self, odds: Array, key: Array) -> Array:
-        """Draw each coefficient's component from its row of `odds`, (p, components), and the weights given those."""
-        first, second = jax.random.split(key)
-        below = jnp.cumsum(odds, axis=1)
-        uniform = jax.random.uniform(first, (len(odds), 1), odds.dtype)
-        counts = jnp.bincount(jnp.sum(below[:, :-1] <= uniform * below[:, -1:], axis=1), length=self.cost)
-        return jnp.maximum(jax.random.dirichlet(second, counts + self.concentration, dtype=odds.dtype), 1e-30)
+    @property
+    def fixed_components(self) -> FixedComponents:
+        return FixedComponents(self.weights, self.grid, self.law().components[0])
+
+    def placed_for(self, summary: FieldSummary) -> Self:
+        return rows(self.starts(summary), 0)
+
+    @property
+    def span(self) -> tuple[Array, Array]:
+        high = self.grid.max(axis=-1)
+        return -high if self.IS_SYMMETRIC else self.grid.min(axis=-1), high
 
     @classmethod
     def _on(cls, grid: Array) -> Self:
@@ -69,10 +72,10 @@ class ScaleMixture(Grid):
         return Mixture((self.weights, Gaussian(0.0, self.scales**2)))
 
     @classmethod
-    def starts(cls, sketch: Sketch) -> Self:
+    def starts(cls, summary: FieldSummary) -> Self:
         # Even steps in the log of the observed variance, the scale on which the data tell components apart.
-        floor = sketch.least_error
-        growth = jnp.linspace(0, jnp.log1p((2 * sketch.reach / floor) ** 2), SCALES)[1:]
+        floor = summary.least_error
+        growth = jnp.linspace(0, jnp.log1p((2 * summary.reach / floor) ** 2), SCALES)[1:]
         return cls._on(jnp.append(0, floor * jnp.sqrt(jnp.expm1(growth))))
 
 
@@ -92,9 +95,9 @@ class Discrete(Grid):
         return Mixture((self.weights, Atom(self.points)))
 
     @classmethod
-    def starts(cls, sketch: Sketch) -> Self:
-        x = jnp.sort(jnp.where(sketch.seen > 0, sketch.x, sketch.mean))
-        path = jnp.cumsum(jnp.append(0, jnp.minimum(jnp.diff(x), sketch.error)))
+    def starts(cls, summary: FieldSummary) -> Self:
+        x = jnp.sort(jnp.where(summary.seen > 0, summary.x, summary.mean))
+        path = jnp.cumsum(jnp.append(0, jnp.minimum(jnp.diff(x), summary.error)))
         stops = jnp.linspace(0, path[-1], POINTS - 1)
         between = jnp.interp(stops, path, x)
         after = jnp.clip(jnp.searchsorted(path, stops), 1, len(x) - 1)

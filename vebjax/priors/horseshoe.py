@@ -10,8 +10,8 @@ from vebjax.numerics.pytrees import pytree
 from vebjax.numerics.special import scaled_exp1
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import SCALE
+from vebjax.priors.field_summary import FieldSummary
 from vebjax.priors.integrated import Integrated, NormalScales
-from vebjax.priors.sketch import Sketch
 
 
 @pytree
@@ -35,5 +35,5 @@ class Horseshoe(Integrated):
         return NormalScales.of(jnp.zeros_like(self.scale), self.scale, log_scales, -jnp.log(jnp.cosh(log_scales)))
 
     @classmethod
-    def starts(cls, sketch: Sketch) -> Self:
-        return cls(sketch.robust()[1][None] / 2)
+    def starts(cls, summary: FieldSummary) -> Self:
+        return cls(summary.robust()[1][None] / 2)

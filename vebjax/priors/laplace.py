@@ -7,8 +7,8 @@ from vebjax.numerics.arrays import Array
 from vebjax.numerics.pytrees import pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import LOCATION, PROBABILITY, SCALE
+from vebjax.priors.field_summary import FieldSummary
 from vebjax.priors.location_scale import location_scale_starts
-from vebjax.priors.sketch import Sketch
 from vebjax.priors.spike_slab import sparse_starts
 
 
@@ -28,8 +28,8 @@ class Laplace(Prior):
         return Mixture(*_sides(1.0, self.loc, self.scale))
 
     @classmethod
-    def starts(cls, sketch: Sketch) -> Self:
-        return cls(*location_scale_starts(sketch))
+    def starts(cls, summary: FieldSummary) -> Self:
+        return cls(*location_scale_starts(summary))
 
 
 @pytree
@@ -40,11 +40,12 @@ class SpikeLaplace(Prior):
     scale: Array
     CONSTRAINTS = {"null_weight": PROBABILITY, "scale": SCALE}
     IS_SYMMETRIC = True
+    SPARSITY_PARAMETER = "null_weight"
 
     def law(self) -> Mixture:
         return Mixture((self.null_weight, Zero()), *_sides(1 - self.null_weight, 0.0, self.scale))
 
     @classmethod
-    def starts(cls, sketch: Sketch) -> Self:
-        null_weights, sds = sparse_starts(sketch)
+    def starts(cls, summary: FieldSummary) -> Self:
+        null_weights, sds = sparse_starts(summary)
         return cls(null_weights, sds / 2**0.5)

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 
 from vebjax.numerics.arrays import Array
-from vebjax.priors.sketch import Sketch
+from vebjax.priors.field_summary import FieldSummary
 
 
-def location_scale_starts(sketch: Sketch) -> tuple[Array, Array]:
-    centre, scale = sketch.robust()
-    return jnp.stack([centre, sketch.mean]), jnp.stack([scale / 2, sketch.spread(sketch.mean) / 2])
+def location_scale_starts(summary: FieldSummary) -> tuple[Array, Array]:
+    centre, scale = summary.robust()
+    return jnp.stack([centre, summary.mean]), jnp.stack([scale / 2, summary.spread(summary.mean) / 2])

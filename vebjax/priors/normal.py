@@ -8,7 +8,7 @@ from vebjax.numerics.arrays import Array
 from vebjax.numerics.pytrees import pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import LOCATION, SCALE
-from vebjax.priors.sketch import Sketch
+from vebjax.priors.field_summary import FieldSummary
 
 
 @pytree
@@ -23,7 +23,7 @@ class Normal(Prior):
         return Mixture((1.0, Gaussian(self.mean, self.scale**2)))
 
     @classmethod
-    def starts(cls, sketch: Sketch) -> Self:
+    def starts(cls, summary: FieldSummary) -> Self:
         # Unequal standard errors can give the scale several maxima.
-        scales = jnp.stack([sketch.spread(sketch.mean), sketch.least_error / 4, sketch.reach / 2])
-        return cls(jnp.full(3, sketch.mean), scales)
+        scales = jnp.stack([summary.spread(summary.mean), summary.least_error / 4, summary.reach / 2])
+        return cls(jnp.full(3, summary.mean), scales)

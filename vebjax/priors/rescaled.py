@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from vebjax.laws.mixture import Height, Mixture, Part
+from vebjax.laws.mixture import Component, Mixture, ScaledExp
 from vebjax.numerics.arrays import Array
 from vebjax.numerics.pytrees import pytree
 from vebjax.priors.base import Prior
@@ -12,34 +12,34 @@ from vebjax.priors.constraints import POSITIVE, SCALE
 
 
 @dataclass
-class _Stretched(Part):
-    part: Part
+class _Stretched(Component):
+    component: Component
     by: Array
 
     def __post_init__(self) -> None:
-        self.mean, self.var = self.by * self.part.mean, self.by**2 * self.part.var
+        self.mean, self.var = self.by * self.component.mean, self.by**2 * self.component.var
 
-    def tilt(self, t: Array, d: Array) -> tuple[Height, Part]:
-        height, tilted = self.part.tilt(t * self.by, d * self.by**2)
+    def tilt(self, t: Array, d: Array) -> tuple[ScaledExp, Component]:
+        height, tilted = self.component.tilt(t * self.by, d * self.by**2)
         return height, _Stretched(tilted, self.by)
 
     def cdf(self, b: Array) -> Array:
-        return self.part.cdf(b / self.by)
+        return self.component.cdf(b / self.by)
 
     def above(self, b: Array) -> Array:
-        return self.part.above(b / self.by)
+        return self.component.above(b / self.by)
 
     def mass(self, b: Array) -> Array:
-        return self.part.mass(b / self.by)
+        return self.component.mass(b / self.by)
 
     def draw(self, normal: Array) -> Array:
-        return self.by * self.part.draw(normal)
+        return self.by * self.component.draw(normal)
 
     def log_density(self, b: Array) -> Array:
-        return self.part.log_density(b / self.by) - jnp.log(self.by)
+        return self.component.log_density(b / self.by) - jnp.log(self.by)
 
     def moment(self, order: int) -> Array:
-        return self.by**order * self.part.moment(order)
+        return self.by**order * self.component.moment(order)
 
 
 @pytree
@@ -50,11 +50,15 @@ class Rescaled(Prior):
     sigma: Array
     shape: Prior
     CONSTRAINTS = {"lam": POSITIVE, "sigma": SCALE}
+    NOISE_PARAMETER = "sigma"
 
     def law(self) -> Mixture:
         law = self.shape.law()
         return Mixture(
-            *((w, _Stretched(part, self.lam * self.sigma)) for w, part in zip(law.weights, law.parts, strict=True))
+            *(
+                (w, _Stretched(component, self.lam * self.sigma))
+                for w, component in zip(law.weights, law.components, strict=True)
+            )
         )
 
     def for_sampling(self) -> Prior:

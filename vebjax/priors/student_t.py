@@ -10,9 +10,9 @@ from vebjax.numerics.arrays import Array
 from vebjax.numerics.pytrees import pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import LOCATION, POSITIVE, SCALE
+from vebjax.priors.field_summary import FieldSummary
 from vebjax.priors.integrated import Integrated, NormalScales
 from vebjax.priors.location_scale import location_scale_starts
-from vebjax.priors.sketch import Sketch
 
 
 def _law(df: Array, loc: Array, scale: Array, rule: Rule) -> Mixture:
@@ -52,8 +52,8 @@ class StudentT(Integrated):
         return _as_normal_scales(self.df, self.loc, self.scale)
 
     @classmethod
-    def starts(cls, sketch: Sketch) -> Self:
-        locs, scales = location_scale_starts(sketch)
+    def starts(cls, summary: FieldSummary) -> Self:
+        locs, scales = location_scale_starts(summary)
         return cls(jnp.asarray([2.0, 8.0], locs.dtype), locs, scales)
 
 
@@ -72,5 +72,5 @@ class Cauchy(Integrated):
         return _as_normal_scales(1.0, self.loc, self.scale)
 
     @classmethod
-    def starts(cls, sketch: Sketch) -> Self:
-        return cls(*location_scale_starts(sketch))
+    def starts(cls, summary: FieldSummary) -> Self:
+        return cls(*location_scale_starts(summary))

@@ -8,7 +8,7 @@ from vebjax.numerics.arrays import Array
 from vebjax.numerics.pytrees import pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import MAGNITUDE, SCALE
-from vebjax.priors.sketch import Sketch
+from vebjax.priors.field_summary import FieldSummary
 
 
 @pytree
@@ -24,7 +24,7 @@ class SymmetricMixture(Prior):
         return Mixture((0.5, Gaussian(self.mean, self.scale**2)), (0.5, Gaussian(-self.mean, self.scale**2)))
 
     @classmethod
-    def starts(cls, sketch: Sketch) -> Self:
-        spread = sketch.spread(0.0)
+    def starts(cls, summary: FieldSummary) -> Self:
+        spread = summary.spread(0.0)
         shares = jnp.asarray([0.1, 0.6, 0.95], spread.dtype)
         return cls(spread * jnp.sqrt(shares), spread * jnp.sqrt(1 - shares))

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from vebjax.data.files import replacing
+from vebjax.io.files import replacing
 
 Columns = dict[str, np.ndarray]
 

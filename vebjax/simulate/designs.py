@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from vebjax.data import validation as check
+from vebjax.io import validation as check
 
 
 class RandomDesign:

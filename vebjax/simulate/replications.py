@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vebjax.data.designs import Design, GramDesign, MatrixDesign
-from vebjax.data.regression import Regression
-from vebjax.data.validation import positive
+from vebjax.io.validation import positive
+from vebjax.model.design import Design, GramDesign, MatrixDesign
+from vebjax.model.regression import Regression
 from vebjax.numerics.arrays import Array
 from vebjax.numerics.batching import run_batch
 from vebjax.numerics.precision import precision

@@ -11,19 +11,19 @@ import jax
 import numpy as np
 import pandas as pd
 
-from vebjax.data import validation as check
-from vebjax.data.progress import progress_bar
-from vebjax.data.regression import Regression
-from vebjax.fitting.choice import check_method
-from vebjax.fitting.entry import PriorLike, checked_search, fit_regression
-from vebjax.fitting.options import Options
-from vebjax.fitting.report import entry_labels
-from vebjax.fitting.result import Fit, Layout
+from vebjax.api.regression import PriorLike, checked_spec, fit_regression
+from vebjax.io import validation as check
+from vebjax.io.progress import progress_bar
+from vebjax.methods.base import Options
 from vebjax.methods.langevin import Langevin
+from vebjax.methods.registry import check_method
+from vebjax.model.regression import Regression
 from vebjax.numerics.devices import chunk_size
 from vebjax.numerics.precision import precision
 from vebjax.priors.base import Fixed, Prior
-from vebjax.priors.search import Bounds, Search
+from vebjax.priors.spec import Bounds, PriorSpec
+from vebjax.results.fit import Fit, Layout
+from vebjax.results.report import entry_labels
 from vebjax.simulate.bookkeeping import Columns, fingerprint, remembered, stopwatch
 from vebjax.simulate.designs import Matrix, as_design
 from vebjax.simulate.replications import as_fitted_design, design_factor, draw
@@ -62,10 +62,10 @@ def _directions(p: int) -> dict[str, np.ndarray]:
     return {"average": np.full(p, p**-0.5), "contrast": np.where(np.arange(p) < p // 2, 1, -1) / np.sqrt(p)}
 
 
-def _truths(case: Case, search: Search) -> dict[str, np.ndarray]:
+def _truths(case: Case, spec: PriorSpec) -> dict[str, np.ndarray]:
     """The true value of each free parameter, or NaN where the fitted family is not the true one."""
-    is_same = type(case.truth) is type(search.prior) and case.truth.name == search.prior.name
-    like = {name: np.shape(getattr(search.prior, name)) for name in search.free}
+    is_same = type(case.truth) is type(spec.prior) and case.truth.name == spec.prior.name
+    like = {name: np.shape(getattr(spec.prior, name)) for name in spec.free}
     return {
         name: np.asarray(getattr(case.truth, name), float)
         if is_same and np.shape(getattr(case.truth, name)) == shape
@@ -79,19 +79,19 @@ def _measure(
     beta: np.ndarray,
     method: str,
     case: Case,
-    search: Search,
+    spec: PriorSpec,
     measures: Sequence[str],
     level: float,
     seed: int,
 ) -> Columns:
     count, p = beta.shape
     parts = fit_regression(
-        problem, np.arange(count), method, search, Options(case.sandwich, seed, progress=False), check_regime=False
+        problem, np.arange(count), method, spec, Options(case.sandwich, seed, progress=False), check_regime=False
     )
     fit = Fit(parts, Layout(count, True, problem.n, np.ones(p), problem.design.diagonal == 0))
     columns = {"replication": problem.streams, "converged": fit.converged}
     intervals = fit.conf_int(level) if "theta" in measures else {}
-    for name, truth in _truths(case, search).items():
+    for name, truth in _truths(case, spec).items():
         estimates = getattr(fit.prior, name).reshape(count, -1)
         for k, label in enumerate(entry_labels(name, truth)):
             columns[label] = estimates[:, k]
@@ -185,14 +185,14 @@ def study(
         factor = design_factor(design, n, p, seed, number)
         return factor, as_fitted_design(factor)
 
-    def run(case: Case, search: Search, n: int, p: int, method: str, numbers: np.ndarray) -> Columns:
+    def run(case: Case, spec: PriorSpec, n: int, p: int, method: str, numbers: np.ndarray) -> Columns:
         pieces = []
         for group in numbers[:, None] if redraw else [numbers]:
             problem, beta = draw(
                 case.truth, *drawn_design(n, p, int(group[0]) if redraw else None), n, sigma2, seed, group
             )
             problem = problem if known_sigma2 else dataclasses.replace(problem, sigma2=None)
-            pieces.append(_measure(problem, beta, method, case, search, measures, level, seed))
+            pieces.append(_measure(problem, beta, method, case, spec, measures, level, seed))
         return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
 
     table, frames = [], []
@@ -202,17 +202,17 @@ def study(
         progress_bar(progress, total=len(cells) * replications, unit=" fits") as bar,
     ):
         for (n, p), (name, case), method in cells:
-            search = checked_search(case.fit or case.truth, case.fixed, case.bounds, None, p)
+            spec = checked_spec(case.fit or case.truth, case.fixed, case.bounds, None, p)
             size = chunk or (
                 256 if redraw or method in ("gibbs", "auto") else max(chunk_size(_CHUNK_NUMBERS) // p // 512 * 512, 64)
             )
-            names = case.truth.name, search.prior.name, search.fixed, search.is_global, case.sandwich
-            model = case.truth, search, getattr(design, "X", design), n, p, method, redraw, sigma2, known_sigma2
+            names = case.truth.name, spec.prior.name, spec.fixed, spec.is_global, case.sandwich
+            model = case.truth, spec, getattr(design, "X", design), n, p, method, redraw, sigma2, known_sigma2
             key, chunks = fingerprint(names, np.dtype(dtype).name, model, sorted(measures), level, seed), []
             with stopwatch() as times:
                 for first in range(0, replications, size):
                     numbers = np.arange(first, min(first + size, replications))
-                    compute = functools.partial(run, case, search, n, p, method, numbers)
+                    compute = functools.partial(run, case, spec, n, p, method, numbers)
                     chunks.append(pd.DataFrame(remembered(checkpoint, f"{key}-{first}-{numbers[-1]}", compute)))
                     bar.update(len(numbers))
             cell, results = (
@@ -221,7 +221,7 @@ def study(
             )
             truths = {
                 label: value.flat[k]
-                for parameter, value in _truths(case, search).items()
+                for parameter, value in _truths(case, spec).items()
                 for k, label in enumerate(entry_labels(parameter, value))
             }
             truths |= {measure: np.nan for measure in measures if measure != "theta"}

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from vebjax.data.validation import warn
-from vebjax.methods.expectations import expectations, field_law
-from vebjax.methods.solver import solve_differentiably
+from vebjax.estimation.expectations import expectations, field_law
+from vebjax.estimation.solver import solve_differentiably
+from vebjax.io.validation import warn
 from vebjax.numerics.arrays import Array, cast, float_type, is_traced
 from vebjax.numerics.linalg import inverse
 from vebjax.priors.base import Fixed, Prior
-from vebjax.priors.search import Bounds, Search
+from vebjax.priors.spec import Bounds, PriorSpec
 
 
 class Functionals(NamedTuple):
@@ -78,18 +78,18 @@ def _functionals(prior: Prior, sigma2: Array, fixed: tuple[str, ...]) -> Functio
 
 def functionals(prior: Prior, sigma2: Array = 1.0, fixed: Fixed = ()) -> Functionals:
     """I, V, κ, J and υ for columns of unit length, so that d₀ = 1/σ². κ is NaN, with a warning, where E[B²] = ∞."""
-    result = _functionals(prior, sigma2, Search.of(prior, fixed).fixed)
+    result = _functionals(prior, sigma2, PriorSpec.of(prior, fixed).fixed)
     _say_if_undefined(result.kappa, prior)
     return result
 
 
 @jax.jit
-def _misspecified(search: Search, truth: Prior, sigma2: Array) -> Misspecified:
+def _misspecified(spec: PriorSpec, truth: Prior, sigma2: Array) -> Misspecified:
     truth, d = cast((truth, 1 / sigma2), float_type(truth, sigma2))
     fields = field_law(truth, d)
     # The solver's tolerance is in log-likelihood units, so it is shown a large sample.
-    best = solve_differentiably(search, fields._replace(counts=1e4 * fields.counts))
-    each = expectations(best.prior, d, search.fixed, truth)
+    best = solve_differentiably(spec, fields._replace(counts=1e4 * fields.counts))
+    each = expectations(best.prior, d, spec.fixed, truth)
     bread = inverse(each.H)
     return Misspecified(
         best.prior, _kappa(truth, d, each.curvature), each.H, each.V, bread @ each.V @ bread, best.converged
@@ -100,7 +100,7 @@ def misspecified(
     prior: Prior | type[Prior], truth: Prior, sigma2: Array = 1.0, fixed: Fixed = (), bounds: Bounds = None
 ) -> Misspecified:
     """Corollary 3.4, corrected: `veb`'s limit when it fits the family `prior` to coefficients from `truth`."""
-    result = _misspecified(Search.of(prior, fixed, bounds), truth, sigma2)
+    result = _misspecified(PriorSpec.of(prior, fixed, bounds), truth, sigma2)
     _say_if_undefined(result.kappa, truth)
     return result
 

@@ -1,0 +1,1 @@
+"""The fitting functions: each checks its input, and hands a problem to the one driver."""

@@ -1,1 +1,0 @@
-"""What a likelihood needs: validated input, and designs in the form that suits their shape."""

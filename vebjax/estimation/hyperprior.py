@@ -1,0 +1,138 @@
+"""The sampler's coordinates for θ, and the weak hyperprior on them."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from vebjax.numerics.arrays import Array
+from vebjax.numerics.pytrees import STATIC, pytree, traced_once
+from vebjax.priors.base import Prior
+from vebjax.priors.field_summary import FieldSummary
+from vebjax.priors.spec import Coordinates, PriorSpec
+
+
+@pytree
+class Hyperprior:
+    """Probabilities on the logit scale, and positive numbers on the log scale.
+
+    `unit` is an effect that would explain all of y. Probabilities are uniform, scales are flat up to about that size,
+    locations are Cauchy with that width, and parameters of unknown units are centred on the value that the user gave.
+
+    The non-zero share alone is Beta(`share_shape`, 2). Falling to zero at a share of 1, it keeps a small table of mostly
+    real effects from having every column selected. A shape of ½ is Jeffreys's for the rate of rare events: with more
+    columns than rows, a larger one puts nearly all its mass where the likelihood is flat.
+    """
+
+    spec: PriorSpec
+    unit: Array
+    noise_shape: Array  # σ² has density ∝ (σ²)^(−shape − 1) exp(−rate/σ²)
+    noise_rate: Array
+    fits_noise: bool = dataclasses.field(metadata=STATIC)
+    share_shape: float = dataclasses.field(default=0.5, metadata=STATIC)
+
+    @property
+    def holds_noise(self) -> bool:
+        """Whether σ is a parameter of the prior."""
+        return self.spec.prior.NOISE_PARAMETER is not None
+
+    @property
+    def walks(self) -> bool:
+        """Whether θ moves by a random walk. A grid's weights are drawn directly instead."""
+        return bool(self.spec.free) and self.spec.prior.fixed_components is None
+
+    @property
+    def _space(self) -> Coordinates:
+        return Coordinates(self.spec, self.unit)
+
+    def _box(self) -> tuple[Array, Array, Array]:
+        """Which coordinates lie in a finite interval, with its start and width."""
+        lower, upper = self._space.lower, self._space.upper
+        boxed = self.spec.where(lambda c: c.kind != "log") & jnp.isfinite(upper - lower)
+        return boxed, jnp.where(boxed, lower, 0), jnp.where(boxed, upper - lower, 1)
+
+    @traced_once
+    def _shear(self, z: Array) -> Array:
+        """What is added to log scales, so that they measure the whole prior's spread rather than the slab's.
+
+        The data fix that spread far better than the null weight, and this makes the ridge between the two straight.
+        """
+        return self.spec.where(lambda c: c.kind == "log" and c.has_units) * self._log_share(z) / 2
+
+    def _log_share(self, z: Array) -> Array:
+        """Of the effects that are not zero, if that is learned."""
+        if self.spec.sparsity_index is None:
+            return jnp.zeros((), z.dtype)
+        return jax.nn.log_sigmoid(-z[self.spec.sparsity_index])
+
+    def _log_share_weight(self, z: Array) -> Array:
+        """The non-zero share's log density, over a uniform one."""
+        if self.spec.sparsity_index is None:
+            return jnp.zeros((), z.dtype)
+        logit = z[self.spec.sparsity_index]
+        return (self.share_shape - 1) * jax.nn.log_sigmoid(-logit) + jax.nn.log_sigmoid(logit)
+
+    def encode(self, prior: Prior) -> Array:
+        z = self._unsheared(prior)
+        return z + self._shear(z)
+
+    def _unsheared(self, prior: Prior) -> Array:
+        boxed, start, width = self._box()
+        x = jnp.clip(self._space.encode(prior), self._space.lower, self._space.upper)
+        return jnp.where(boxed, jax.scipy.special.logit(jnp.clip((x - start) / width, 1e-6, 1 - 1e-6)), x)
+
+    @traced_once
+    def decode(self, z: Array) -> Prior:
+        boxed, start, width = self._box()
+        return self._space.decode(jnp.where(boxed, start + width * jax.nn.sigmoid(z), z - self._shear(z)))
+
+    def is_boxed(self) -> Array:
+        """Which coordinates are logits."""
+        return self._box()[0]
+
+    def strides(self, z: Array, summary: FieldSummary) -> Array:
+        """For each coordinate, a step from z that makes a clearly different prior."""
+        is_location = self.spec.where(lambda c: c.has_units)
+        linear = jnp.where(is_location, summary.spread(summary.mean) / self.unit, jnp.maximum(abs(z), 1)) / 3
+        return jnp.where(self.is_boxed() | self.spec.where(lambda c: c.kind == "log"), 1, linear)
+
+    def with_scales(self, z: Array, scale: Array) -> Array:
+        """The same point, with every scale parameter set to one value."""
+        is_scale = self.spec.where(lambda c: c.kind == "log" and c.has_units)
+        return jnp.where(is_scale, jnp.log(scale / self.unit) + self._shear(z), z)
+
+    def noise_variance(self, z: Array) -> Array:
+        return (self.unit * jnp.exp(z[-1])) ** 2
+
+    def log_noise_density(self, sigma2: Array) -> Array:
+        """With respect to log σ²."""
+        return -self.noise_shape * jnp.log(sigma2) - self.noise_rate / sigma2
+
+    def clip(self, z: Array) -> Array:
+        """The nearest point within the user's bounds."""
+        return jnp.clip(z - self._shear(z), *self._limits()) + self._shear(z)
+
+    def _limits(self) -> tuple[Array, Array]:
+        boxed = self._box()[0]
+        return jnp.where(boxed, -jnp.inf, self._space.lower), jnp.where(boxed, jnp.inf, self._space.upper)
+
+    def _centres(self) -> Array:
+        return jnp.where(self._box()[0] | self.spec.where(lambda c: c.has_units), 0, self._unsheared(self.spec.prior))
+
+    @traced_once
+    def widths(self) -> Array:
+        is_known = self._box()[0] | self.spec.where(lambda c: c.has_units or c.kind == "log")
+        return jnp.where(is_known, 1, 3 * jnp.maximum(abs(self._centres()), jnp.maximum(self.unit, 1)))
+
+    @traced_once
+    def log_density(self, z: Array) -> Array:
+        z = z - self._shear(z)
+        offset = (z - self._centres()) / self.widths()
+        logistic = -2 * jnp.logaddexp(offset / 2, -offset / 2)
+        terms = jnp.where(self._box()[0] | self.spec.where(lambda c: c.kind == "log"), logistic, -jnp.log1p(offset**2))
+        if self.holds_noise:
+            terms = terms.at[-1].set(self.log_noise_density(self.noise_variance(z)))
+        lower, upper = self._limits()
+        return jnp.where(
+            jnp.all((z >= lower - 1e-6) & (z <= upper + 1e-6)), terms.sum() + self._log_share_weight(z), -jnp.inf
+        )

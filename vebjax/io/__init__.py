@@ -1,0 +1,1 @@
+"""Users' input and output: validation, text files and progress."""

@@ -1,0 +1,1 @@
+"""The exact sampler: `method` runs `chains`, which run the `kernel`."""

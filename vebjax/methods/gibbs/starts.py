@@ -1,0 +1,79 @@
+"""Where the sampler's chains begin: far apart, so that R-hat can see one that is stuck."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from vebjax.estimation.hyperprior import Hyperprior
+from vebjax.estimation.likelihood import Fields, objective
+from vebjax.numerics.arrays import Array, rows
+from vebjax.priors.base import Prior
+from vebjax.priors.field_summary import FieldSummary
+
+_SCATTER = 1.5  # on the log and logit scales, either way: chains differ by a factor of 20, which warm-up can undo
+_FIRST_EFFECTS = 0.25  # non-zero effects for each row, at most
+
+
+class Start(NamedTuple):
+    """The prior about which chains are scattered, and each chain's first β and θ, (chains, ...)."""
+
+    parameters: dict[str, Array]
+    beta: Array
+    z: Array
+
+
+def _best_start(hyper: Hyperprior, fields: Fields) -> Prior:
+    """The user's values, or the likeliest of the family's starts."""
+    prior = hyper.spec.prior
+    if not hyper.spec.is_global:
+        return prior
+    starts = prior.starts(FieldSummary(*fields)).parameters()
+    values = lax.map(lambda start: objective(prior.replace(**start).for_sampling(), fields), starts)
+    return prior.replace(**rows(starts, jnp.nanargmax(values)))
+
+
+def _scattered_effects(fields: Fields, chains: int) -> Array:
+    """Each chain but the first begins with a different strong column at its marginal estimate."""
+    estimates = FieldSummary(*fields).x
+    strongest = lax.top_k(estimates * fields.t, min(chains - 1, len(estimates)))[1]
+    columns = jnp.append(-1, jnp.resize(strongest, chains - 1))
+    return jnp.where(columns[:, None] == jnp.arange(len(estimates)), estimates, 0)
+
+
+def _scattered_weights(weights: Array, offsets: Array) -> Array:
+    """A grid's weights, leaning towards one end of the grid or the other."""
+    lean = offsets[:, None] * jnp.linspace(-_SCATTER, _SCATTER, len(weights), dtype=weights.dtype)
+    return jax.nn.softmax(jnp.log(0.9 * weights + 0.1 / len(weights)) + lean)
+
+
+def _scattered_theta(hyper: Hyperprior, summary: FieldSummary, n: Array, offsets: Array, may_thin: bool) -> Array:
+    spec = hyper.spec
+    centre = hyper.encode(spec.prior)
+    reach = _SCATTER * hyper.strides(centre, summary)
+    # Rotating the order keeps the chains off a single line.
+    z = centre + reach * jnp.stack([jnp.roll(offsets, k) for k in range(len(centre))], axis=1)
+    if may_thin and "null_weight" in spec.free:
+        # Other columns make marginal fields look dense. With about as many effects as rows the likelihood is flat in
+        # their share, and a chain that starts there needs hundreds of sweeps to find that there are few.
+        odds = jnp.maximum(len(summary.t) / (_FIRST_EFFECTS * n) - 1, 1e-6)
+        z = z.at[:, spec.theta_names.index("null_weight")].max(jnp.log(odds) + _SCATTER * (offsets + 1) / 2)
+    # A prior that is too narrow for some columns hides their effects, so one chain begins wide enough for all.
+    widest = hyper.with_scales(z[-1], summary.reach)
+    return jax.vmap(hyper.clip)(z.at[-1].max(widest))
+
+
+def first_points(hyper: Hyperprior, fields: Fields, n: Array, chains: int) -> Start:
+    """From the marginal fields of a problem with n rows."""
+    prior, offsets = _best_start(hyper, fields), np.linspace(-1, 1, chains).astype(fields.t.dtype)
+    if hyper.walks:
+        centred = dataclasses.replace(hyper, spec=hyper.spec.starting_at(prior))
+        z = _scattered_theta(centred, FieldSummary(*fields), n, offsets, may_thin=hyper.spec.is_global)
+    elif hyper.spec.free:
+        z = _scattered_weights(prior.parameters()["weights"], offsets)
+    else:
+        z = jnp.zeros((chains, 0), fields.t.dtype)
+    return Start(prior.parameters(), _scattered_effects(fields, chains), z)

@@ -1,0 +1,1 @@
+"""What is fitted: designs, outcome families, and batches of problems."""

@@ -1,0 +1,213 @@
+"""XᵀX as traceable operators. Each keeps an *image* of β, from which entries of XᵀXβ are cheap to read and update."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from vebjax.numerics.arrays import Array, put, take
+from vebjax.numerics.loops import in_turn, unless
+from vebjax.numerics.pytrees import pytree
+
+Update = Callable[[Array, Array], Array]  # (j, (XᵀXβ)ⱼ without βⱼ's own term) → the new βⱼ
+BLOCK = 32
+
+
+class Swept(NamedTuple):
+    beta: Array
+    image: Array
+    others: Array  # what each update was given
+
+
+class Operator:
+    diagonal: Array
+
+    def image(self, beta: Array) -> Array:
+        raise NotImplementedError
+
+    def image_of_draw(self, beta: Array) -> Array:
+        """`image` for a β that may be mostly zeros, without derivatives."""
+        return self.image(beta)
+
+    def _added_up(self, beta: Array, padding: int, skips_zeros: bool) -> Array:
+        def add(j: Array, image: Array) -> Array:
+            return self.add(image, j, take(beta, j))
+
+        can_skip = (lambda j, image: (take(beta, j) == 0, image)) if skips_zeros else None
+        return in_turn(len(beta), add, jnp.zeros(len(beta) + padding, beta.dtype), can_skip)
+
+    def product(self, image: Array) -> Array:
+        """XᵀXβ."""
+        return image[: len(self.diagonal)]
+
+    def entry(self, image: Array, j: Array) -> Array:
+        return take(image, j)
+
+    def add(self, image: Array, j: Array, change: Array) -> Array:
+        """The image after βⱼ grows by `change`."""
+        raise NotImplementedError
+
+    def energy(self, beta: Array, image: Array) -> Array:
+        """‖Xβ‖²."""
+        return beta @ self.product(image)
+
+    def sweep(
+        self, update: Update, beta: Array, image: Array, backward: Array = False, stays_zero: Update | None = None
+    ) -> Swept:
+        """Update every coordinate in turn. `rests` is a cheap test that a coordinate is zero and will stay so."""
+        size = len(beta)
+
+        def coordinate(step: Array) -> Array:
+            return jnp.where(backward, size - 1 - step, step)
+
+        def can_skip(step: Array, state: Swept) -> tuple[Array, Swept]:
+            j = coordinate(step)
+            rest = self.entry(state.image, j)
+            return stays_zero(j, rest), state._replace(others=put(state.others, j, rest))  # type: ignore[misc]
+
+        def visit(step: Array, state: Swept) -> Swept:
+            j = coordinate(step)
+            others = put(state.others, j, self.entry(state.image, j) - take(self.diagonal, j) * take(beta, j))
+            # Values are read back from where they were put, or XLA would compute them again for each use.
+            new = put(state.beta, j, update(j, take(others, j)))
+            change = take(new, j) - take(beta, j)
+            return Swept(new, unless(change == 0, lambda image: self.add(image, j, change), state.image), others)
+
+        return in_turn(size, visit, Swept(beta, image, beta), stays_zero and can_skip)
+
+
+@pytree
+class Gram(Operator):
+    """The matrix itself, perhaps in a lower precision than β. The image is XᵀXβ."""
+
+    matrix: Array
+    diagonal: Array
+
+    def image(self, beta: Array) -> Array:
+        return self.matrix @ beta
+
+    def image_of_draw(self, beta: Array) -> Array:
+        # A product would first copy the whole matrix into β's precision.
+        return self.image(beta) if self.matrix.dtype == beta.dtype else self._added_up(beta, 0, True)
+
+    def add(self, image: Array, j: Array, change: Array) -> Array:
+        return image + change * take(self.matrix, j)
+
+
+@pytree
+class Banded(Operator):
+    """A block-diagonal matrix. Row j holds the entries from column `starts[j]` on; the image is XᵀXβ, padded."""
+
+    rows: Array
+    starts: Array
+    diagonal: Array
+
+    def image(self, beta: Array) -> Array:
+        return self._added_up(beta, self.rows.shape[1], False)
+
+    def image_of_draw(self, beta: Array) -> Array:
+        return self._added_up(beta, self.rows.shape[1], True)
+
+    def add(self, image: Array, j: Array, change: Array) -> Array:
+        start, row = take(self.starts, j), take(self.rows, j)
+        window = lax.dynamic_slice_in_dim(image, start, len(row), allow_negative_indices=False)
+        return lax.dynamic_update_slice_in_dim(image, window + change * row, start, 0, allow_negative_indices=False)
+
+
+@pytree
+class Columns(Operator):
+    """X itself, for when XᵀX would be larger or is not worth forming. The image is Xβ.
+
+    `blocks` holds the columns as (blocks, BLOCK, n), padded with zeros, and `grams` the Gram matrix of each block.
+    """
+
+    blocks: Array
+    grams: Array
+    diagonal: Array
+
+    def _split(self, vector: Array) -> Array:
+        return jnp.pad(vector, (0, -len(vector) % BLOCK)).reshape(-1, BLOCK)
+
+    def _narrow(self, vector: Array) -> Array:
+        """Products run in the precision of the columns, which may be lower than that of the sums."""
+        return vector.astype(self.blocks.dtype)
+
+    def _column(self, j: Array) -> Array:
+        return take(self.blocks.reshape(-1, self.blocks.shape[-1]), j)
+
+    def image(self, beta: Array) -> Array:
+        return jnp.tensordot(self._narrow(self._split(beta)), self.blocks).astype(beta.dtype)
+
+    def product(self, image: Array) -> Array:
+        return (self.blocks @ self._narrow(image)).ravel()[: len(self.diagonal)].astype(image.dtype)
+
+    def entry(self, image: Array, j: Array) -> Array:
+        return (self._column(j) @ self._narrow(image)).astype(image.dtype)
+
+    def add(self, image: Array, j: Array, change: Array) -> Array:
+        return image + change * self._column(j)
+
+    def energy(self, beta: Array, image: Array) -> Array:
+        return image @ image
+
+    def sweep(
+        self, update: Update, beta: Array, image: Array, backward: Array = False, stays_zero: Update | None = None
+    ) -> Swept:
+        """Sweep each block on its own small Gram matrix, with two products by its columns."""
+        size, count = len(beta), len(self.blocks)
+        old, diagonals = self._split(beta), self._split(self.diagonal)
+
+        def sweep_block(step: Array, state: Swept) -> Swept:
+            k = jnp.where(backward, count - 1 - step, step).astype(jnp.int32)
+            columns, before = take(self.blocks, k), take(old, k)
+
+            def update_within(j: Array, rest: Array) -> Array:
+                return jnp.where(k * BLOCK + j < size, update(k * BLOCK + j, rest), 0)
+
+            block = Gram(take(self.grams, k), take(diagonals, k))
+            products = (columns @ self._narrow(state.image)).astype(beta.dtype)
+            stays_zero_within = stays_zero and (lambda j, rest: stays_zero(k * BLOCK + j, rest))
+            after, _, others = block.sweep(update_within, before, products, backward, stays_zero_within)
+            return Swept(
+                put(state.beta, k, after),
+                state.image + self._narrow(after - before) @ columns,
+                put(state.others, k, others),
+            )
+
+        new, image, others = lax.fori_loop(0, count, sweep_block, Swept(old, image, old))
+        return Swept(new.ravel()[:size], image, others.ravel()[:size])
+
+
+def operator_of(X: Array) -> Operator:
+    """The smaller form of a design that may be traced."""
+    n, p = X.shape
+    diagonal = jnp.sum(X * X, axis=0)
+    if p <= 2 * n:
+        return Gram(X.T @ X, diagonal)
+    blocks = jnp.pad(X.T, ((0, -p % BLOCK), (0, 0))).reshape(-1, BLOCK, n)
+    return Columns(blocks, jax.vmap(lambda block: block @ block.T)(blocks), diagonal)
+
+
+class Response(NamedTuple):
+    """Xᵀy, yᵀy, and the number of independent observations."""
+
+    xty: Array
+    yty: Array
+    n: Array
+
+    def residual_square(self, beta: Array, energy: Array) -> Array:
+        """‖y − Xβ‖², kept above the rounding error of the difference."""
+        return jnp.maximum(self.yty - 2 * beta @ self.xty + energy, 8 * jnp.finfo(self.xty.dtype).eps * self.yty)
+
+    def null_log_likelihood(self, sigma2: Array, log: Callable = jnp.log) -> Array:
+        """log p(y | β = 0)."""
+        return -(self.n * log(2 * jnp.pi * sigma2) + self.yty / sigma2) / 2
+
+
+class Neighbours(NamedTuple):
+    """For each column, (m, p): its most correlated others, and their entries of XᵀX. A column pads its own list."""
+
+    index: Array
+    cross: Array

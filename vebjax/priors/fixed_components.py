@@ -1,0 +1,35 @@
+"""What solvers and samplers need of a mixture whose components are given, and whose weights alone are fitted."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from vebjax.laws.mixture import Component
+from vebjax.numerics.arrays import Array
+
+_LEAST_WEIGHT = 1e-30  # a Dirichlet draw can underflow, and a weight of exactly zero could never return
+
+
+class FixedComponents(NamedTuple):
+    """K components, each marked by one number in `positions`. That is 0 for the atom at zero."""
+
+    weights: Array
+    positions: Array
+    components: Component
+
+    @property
+    def concentration(self) -> Array:
+        """Of the Dirichlet hyperprior on the weights, under which the non-zero share is Beta(½, 2) as in any family."""
+        is_zero = self.positions == 0
+        return jnp.where(is_zero, 2, 0.5 / jnp.maximum(jnp.sum(~is_zero), 1))
+
+    def draw_weights(self, odds: Array, key: Array) -> Array:
+        """Draw each coefficient's component from its row of `odds`, (p, K), and the weights given those."""
+        first, second = jax.random.split(key)
+        below = jnp.cumsum(odds, axis=1)
+        uniform = jax.random.uniform(first, (len(odds), 1), odds.dtype)
+        labels = jnp.sum(below[:, :-1] <= uniform * below[:, -1:], axis=1)
+        counts = jnp.bincount(labels, length=odds.shape[1])
+        weights = jax.random.dirichlet(second, counts + self.concentration, dtype=odds.dtype)
+        return jnp.maximum(weights, _LEAST_WEIGHT)

@@ -1,0 +1,1 @@
+"""What a fit returns: its numbers, reports, plots and files."""

@@ -1,0 +1,157 @@
+"""Figures of a fit. They need matplotlib: `pip install "vebjax[plots]"`."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib import pyplot as plt
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from vebjax.api.sparse import SparseFit
+from vebjax.numerics.arrays import rows
+from vebjax.numerics.precision import precision
+from vebjax.priors.base import Prior
+from vebjax.results.fit import Fit
+from vebjax.results.misfit import Residuals, prior_draws, simulate
+
+_SHOWN, _MOST_POINTS = 20, 5000
+_MAIN, _ACCENT, _FAINT = "#1f5fa8", "#d1495b", "0.6"
+
+
+def _labels(fit: Fit, columns: np.ndarray) -> list[str]:
+    names = fit.names or range(len(fit.constant))
+    return [str(names[j]).replace("$", r"\$")[:24] for j in columns]
+
+
+def _draw_prior(axes: Axes, prior: Prior, draws: np.ndarray) -> None:
+    """A prior that varies with features is shown averaged over the coefficients."""
+    values, counts = np.unique(draws, return_counts=True)
+    atoms, smooth = values[counts > 3], values[counts <= 3]
+    features = (-1, 1) if prior.coefficients else (-1,)
+    if len(smooth) > 10:
+        low, middle_low, middle_high, high = np.quantile(smooth, [0.002, 0.1, 0.9, 0.998])
+        margin = 2 * (middle_high - middle_low)
+        grid = np.linspace(max(low, middle_low - margin), min(high, middle_high + margin), 300)
+        density = np.exp(prior.log_prob(grid.reshape(features))).reshape(len(grid), -1).mean(axis=1)
+        axes.fill_between(grid, density, color=_MAIN, alpha=0.3)
+        axes.plot(grid, density, color=_MAIN)
+        axes.set(ylabel="density", ylim=(0, None))
+        axes = axes.twinx() if len(atoms) else axes
+    if len(atoms):
+        masses = np.exp(prior.log_prob(atoms.reshape(features))).reshape(len(atoms), -1).mean(axis=1)
+        axes.vlines(atoms, 0, masses, color=_ACCENT)
+        axes.plot(atoms, masses, "o", color=_ACCENT)
+        axes.set_ylim(0, 1.05)
+        axes.set_ylabel("point mass", color=_ACCENT)
+
+
+def _draw_intervals(axes: Axes, places: np.ndarray, centres: np.ndarray, ends: Any, color: str, label: str) -> None:
+    axes.hlines(places, *ends, color=color, label=label)
+    axes.plot(centres, places, "o", color=color, markersize=4)
+
+
+def _draw_fit_quality(axes: Axes, z: np.ndarray, simulated: np.ndarray) -> None:
+    ranks = np.unique(np.round((len(z) - 1) * (1 + np.tanh(np.linspace(-7, 7, 600))) / 2).astype(int))
+    low, expected, high = np.quantile(np.sort(simulated, axis=1)[:, ranks], [0.025, 0.5, 0.975], axis=0)
+    axes.fill_between(expected, low, high, color="0.85", label="95% band")
+    axes.plot(expected, expected, color=_FAINT, linewidth=1)
+    axes.plot(expected, np.sort(z)[ranks], ".", color=_MAIN)
+    axes.set(title="Goodness of fit", xlabel="z expected under the fitted prior", ylabel="z observed")
+    if high.max() - low.min() > 60:
+        axes.set_xscale("symlog", linthresh=3)
+        axes.set_yscale("symlog", linthresh=3)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter("{x:g}")
+    axes.legend(frameon=False)
+
+
+def _draw_residuals(upper: Axes, lower: Axes, residuals: Residuals, response: int) -> None:
+    values = residuals.values[response]
+    upper.axhline(0, color=_FAINT, linewidth=1)
+    upper.plot(residuals.fitted[response], values, ".", color=_MAIN, alpha=0.6)
+    upper.set(title="Residuals", xlabel="fitted value", ylabel="residual, in SDs")
+    upper.ticklabel_format(scilimits=(-2, 4))
+    upper.locator_params(axis="x", nbins=5)
+    lower.axline((0, 0), slope=1, color=_FAINT, linewidth=1)
+    lower.plot(residuals.expected, values, ".", color=_MAIN)
+    lower.set(title="Residuals against normal noise", xlabel="normal quantile", ylabel="residual, in SDs")
+
+
+def plot_fit(fit: Fit, response: int = 0) -> Figure:
+    found = [
+        (part, int(np.argmax(places == response))) for places, part in fit.parts if response >= 0 and response in places
+    ]
+    if not found:
+        raise ValueError(f"there is no fitted response {response}")
+    part, row = found[0]
+    own = (lambda result: result[response]) if fit.layout.batched else (lambda result: result)
+    _, t, d, noise_precision = rows(part.marginals.value, row)
+    prior, used, random = part.prior_of(row), np.flatnonzero(~fit.constant), np.random.default_rng(0)
+    some = used if len(used) <= _MOST_POINTS else np.sort(random.choice(used, _MOST_POINTS, replace=False))
+    coef, (low, high) = own(fit.coef), (own(end) for end in fit.coef_interval())
+    strongest = np.argsort(-np.abs(coef * fit.layout.scale) * np.sqrt(d))[:_SHOWN]
+
+    residuals = None if fit.residuals is None else fit.residuals.value
+    has_residuals = residuals is not None and response < len(residuals.values)
+    figure, panels = plt.subplots(2, 2 + has_residuals, figsize=(11 + 4.5 * has_residuals, 8.5))
+    (left, right), (lower_left, lower_right) = panels[:, :2]
+    labels = _labels(fit, strongest)
+    # A layout engine would draw everything twice.
+    figure.subplots_adjust(
+        max(0.07, 0.02 + 0.009 * max(map(len, labels))) * 11 / figure.get_figwidth(),
+        0.06,
+        0.98,
+        0.96,
+        wspace=0.45,
+        hspace=0.24,
+    )
+    for axes in (left, right, lower_left):
+        axes.ticklabel_format(scilimits=(-2, 4))
+        axes.locator_params(axis="x", nbins=5)
+    simulated = simulate(part, row, fit.layout.n is None)
+    with precision("float64"):
+        _draw_prior(left, prior, prior_draws(prior, len(used)))
+    exponent = fit.spread_exponent
+    standardized = " (of a standardised column)" * bool((fit.layout.scale != 1).any())
+    standardized = f" × SD^{exponent:g}" if exponent and exponent != 1 else standardized
+    left.set(title=f"Fitted prior: {prior.name}", xlabel="effect" + standardized)
+
+    shown = np.union1d(some, np.intersect1d(strongest, used))
+    observed = np.mean(t[:, shown] / noise_precision[:, None], axis=0) / d[shown] / fit.layout.scale[shown]
+    right.axline((0, 0), slope=1, color=_FAINT, linewidth=1)
+    right.plot(observed, coef[shown], ".", color=_MAIN, alpha=0.6)
+    right.set(title="Shrinkage", xlabel="unshrunk estimate", ylabel="posterior mean")
+
+    places = np.arange(len(strongest))
+    lower_left.axvline(0, color=_FAINT, linewidth=1)
+    _draw_intervals(lower_left, places, coef[strongest], (low[strongest], high[strongest]), _MAIN, "")
+    lower_left.set_yticks(places, labels)
+    lower_left.set(title="Strongest effects, with 95% intervals", xlabel="coefficient", ylim=(len(places) - 0.5, -0.5))
+
+    _draw_fit_quality(lower_right, simulated.observed, simulated.z)
+    if residuals is not None and has_residuals:
+        _draw_residuals(*panels[:, 2], residuals, response)
+    return figure
+
+
+def plot_selection(fit: SparseFit) -> Figure:
+    figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.5), layout="constrained")
+    chance, selected = fit.selection_prob, fit.selected
+    left.axhline(0.5, color=_FAINT, linewidth=1)
+    left.scatter(np.arange(len(chance)), chance, s=np.where(selected, 24, 8), c=np.where(selected, _ACCENT, _MAIN))
+    left.set(title="Selection", xlabel="column", ylabel="selection probability", ylim=(-0.03, 1.03))
+
+    order = np.argsort(-chance, kind="stable")[: min(selected.sum() + 7, 2 * _SHOWN)]
+    places, chosen = np.arange(len(order)), selected[order]
+    quantile, added = np.array(fit.coef_interval())[:, order], np.array(fit.added_interval())[:, order]
+    right.axvline(0, color=_FAINT, linewidth=1)
+    _draw_intervals(
+        right, places[chosen], fit.coef[order][chosen], quantile[:, chosen], _ACCENT, "selected: posterior quantiles"
+    )
+    _draw_intervals(
+        right, places[~chosen], added.mean(axis=0)[~chosen], added[:, ~chosen], _MAIN, "unselected: added to the model"
+    )
+    right.set_yticks(places, _labels(fit, order))
+    right.set(title="95% intervals", xlabel="coefficient", ylim=(len(places) - 0.5, -0.5))
+    right.legend(frameon=False)
+    return figure

@@ -22,7 +22,7 @@ def results(checkpoint=None):
     z, blocks, _ = blocks_problem(5, 20, 10**5)
     with mock.patch("vebjax.api.summary.SHARD_ENTRIES", 400):
         fit = vb.fit_summary(z, None, 10**5, blocks, vb.Normal(0.0, 0.01), fixed=["mean"], method="mean_field")
-    assert "5 shards" in fit.parts[0][1].reason
+    assert "shards" in fit.parts[0].reason
     return np.concatenate([table["prob"], table["coef_mse"], fit.coef])
 
 

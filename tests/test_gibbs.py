@@ -12,7 +12,7 @@ from scipy import stats
 import vebjax as vb
 from vebjax.methods.evidence import has_any_signal
 from vebjax.methods.gibbs.randoms import draw_randoms
-from vebjax.model.design import MatrixDesign
+from vebjax.model.dense import MatrixDesign
 from vebjax.model.regression import Regression
 from vebjax.priors.spec import PriorSpec
 
@@ -48,9 +48,9 @@ def test_the_prior_and_the_noise_are_drawn_from_their_exact_posterior(n, p):
     logs += np.log(grid[:, 0])
     weights = np.exp(logs - logs.max()) / np.exp(logs - logs.max()).sum()
     fit = vb.fit(X, y, vb.SpikeSlab, method="gibbs", intercept=False, standardize=False, chains=8)
-    posterior = fit.parts[0][1]
-    null_weight, scale = posterior.draws.theta[0].T
-    draws = np.column_stack([null_weight, np.log(scale / unit), np.log(posterior.draws.sigma2[0])])
+    posterior = fit.parts[0].posterior
+    null_weight, scale = posterior.theta_draws[0].T
+    draws = np.column_stack([null_weight, np.log(scale / unit), np.log(posterior.sigma2_draws[0])])
     sd = np.sqrt(weights @ grid**2 - (weights @ grid) ** 2)
     assert_allclose(draws.mean(axis=0) / sd, weights @ grid / sd, atol=0.12)
     assert_allclose(draws.std(axis=0), sd, rtol=0.15)

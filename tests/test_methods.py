@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
 import vebjax as vb
-from vebjax.model.design import MatrixDesign
+from vebjax.model.dense import MatrixDesign
 
 KNOWN = {"fixed": True, "intercept": False}
 
@@ -91,7 +91,7 @@ def test_veb_estimates_the_noise_by_least_squares_and_ends_at_the_mean_field_fix
 
 
 def test_veb_with_known_noise_never_forms_the_gram_matrix_and_warns_outside_its_regime(monkeypatch):
-    monkeypatch.setattr(MatrixDesign, "gram", property(lambda _: pytest.fail("XᵀX was formed")))
+    monkeypatch.setattr(MatrixDesign, "squared", property(lambda _: pytest.fail("XᵀX was formed")))
     X, y, _ = regression(300, 1200, share=0.1)
     with pytest.warns(vb.RegimeWarning, match="predicted bias"):
         assert np.isfinite(vb.fit(X, y, method="veb", sigma2=1.0).coef).all()
@@ -119,7 +119,7 @@ def test_auto_leaves_veb_when_a_faint_correlation_shifts_every_field():
 
 
 def test_auto_moves_on_when_tap_fails(monkeypatch):
-    monkeypatch.setattr("vebjax.methods.iterative.tolerance", lambda _: -1.0)
+    monkeypatch.setattr("vebjax.methods.tap.tolerance", lambda _: -1.0)
     fit = vb.fit(*regression(400, 200, share=0.1)[:2])
     assert fit.method == "gibbs" and "tap did not converge" in fit.summary()
 

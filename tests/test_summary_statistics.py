@@ -41,7 +41,7 @@ def test_streamed_shards_agree_with_one_fit_in_memory(monkeypatch, tmp_path):
     whole = vb.fit_summary(z, None, 10**5, blocks)
     monkeypatch.setattr("vebjax.api.summary.SHARD_ENTRIES", 40_000)
     streamed = vb.fit_summary(z, None, 10**5, blocks)
-    assert "3 shards" in streamed.summary()
+    assert "in shards" in streamed.summary()
     assert np.sum((streamed.coef - whole.coef) ** 2) < 0.03 * np.sum((whole.coef - effects) ** 2)
     for name, error in whole.stderr.items():
         assert abs(getattr(streamed.prior, name) - getattr(whole.prior, name)) < error

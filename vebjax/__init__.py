@@ -3,9 +3,12 @@
 import importlib
 from types import ModuleType
 
-from vebjax.api.regression import fit, fit_gram, fit_normal_means
-from vebjax.api.sparse import SparseFit, fit_sparse
-from vebjax.api.summary import SummaryFit, fit_summary, liability_factor
+from vebjax.api.regression import fit, fit_gram
+from vebjax.api.means import fit_normal_means
+from vebjax.api.sparse import fit_sparse
+from vebjax.results.sparse_fit import SparseFit
+from vebjax.api.summary import fit_summary
+from vebjax.results.summary_fit import SummaryFit, liability_factor
 from vebjax.estimation.fixed_point import Approximation
 from vebjax.estimation.solver import Solution, estimate
 from vebjax.io.validation import ConvergenceWarning, RegimeWarning, TooLargeError, VebjaxWarning
@@ -14,7 +17,7 @@ from vebjax.methods.debiased import estimate_debiased
 from vebjax.methods.langevin import Langevin
 from vebjax.methods.mean_field import elbo, estimate_mean_field
 from vebjax.methods.tap import estimate_tap
-from vebjax.methods.veb import fields
+from vebjax.estimation.rows import fields
 from vebjax.numerics.batching import batch
 from vebjax.numerics.damped_newton import newton
 from vebjax.priors.base import Prior
@@ -29,7 +32,7 @@ from vebjax.priors.normal_mixture import NormalMixture
 from vebjax.priors.spike_slab import SpikeSlab
 from vebjax.priors.student_t import Cauchy, StudentT
 from vebjax.priors.symmetric_mixture import SymmetricMixture
-from vebjax.results.archive import load
+from vebjax.results.loading import load
 from vebjax.results.comparison import compare
 from vebjax.results.fit import Fit
 from vebjax.theory.population import functionals, limit_law, misspecified

@@ -1,85 +1,74 @@
-"""Check a fit's numerical devices, a quadrature rule or a grid, and fit again where they fell short."""
+"""Check a fit's numerical devices, a quadrature rule or a grid, and say how to fit again where they fell short."""
 
 import dataclasses
-from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from vebjax.estimation.likelihood import Fields, log_norms
-from vebjax.io.validation import ConvergenceWarning, warn
-from vebjax.methods.registry import Part
 from vebjax.numerics.arrays import Array, by_precision, rows
 from vebjax.numerics.batching import run_batch
 from vebjax.posterior.base import Posterior
+from vebjax.posterior.status import Status
 from vebjax.priors.base import Prior
 from vebjax.priors.field_summary import FieldSummary
-from vebjax.priors.grids import Grid
 from vebjax.priors.spec import PriorSpec
 
-Fitter = Callable[[PriorSpec, np.ndarray], list[Part]]  # fits the problems at the given places
-_REFINEMENTS, _REGROWTHS, _CHECKED = 3, 3, 64
+_CHECKED = 64  # fields of each problem, on which two rules are compared
+_BEYOND = 3  # standard errors past the grid's end, at which an effect no longer fits on it
 
 
-def _typical_fields(fit: Posterior) -> tuple[np.ndarray, np.ndarray]:
-    _, t, d, noise_precision = fit.marginals.value
-    return t.mean(axis=1), d * noise_precision.mean(axis=1, keepdims=True)
+class Shortfall(NamedTuple):
+    """Some of a posterior's problems, by their rows in it, and the spec under which to fit them again."""
+
+    rows: np.ndarray
+    spec: PriorSpec
+    status: Status  # if they are not fitted again
+
+
+def _typical_fields(posterior: Posterior) -> tuple[np.ndarray, np.ndarray]:
+    laws = posterior.marginals.value
+    return laws.t.mean(axis=1), laws.d * laws.noise_precision.mean(axis=1, keepdims=True)
 
 
 def _rule_error(prior: Prior, finer: Prior, parameters: dict, index: Array, t: Array, d: Array) -> Array:
+    """The largest difference in F, over its tolerance."""
     coarse, fine = (log_norms(each.replace(**parameters), index, Fields.of(t, d)) for each in (prior, finer))
-    return jnp.max(abs(coarse - fine) / (by_precision(t, 1e-5, 1e-3) + by_precision(t, 1e-13, 1e-5) * abs(fine)))
+    tolerance = by_precision(t, 1e-5, 1e-3) + by_precision(t, 1e-13, 1e-5) * abs(fine)
+    return jnp.max(abs(coarse - fine) / tolerance)
 
 
-def _rule_fails(fit: Posterior, finer: Prior) -> np.ndarray:
+def _rule_fails(posterior: Posterior, finer: Prior) -> np.ndarray:
     """Compared on fields that span the observations, the most extreme included."""
-    t, d = _typical_fields(fit)
-    index = np.argsort(t / np.sqrt(d + (d == 0)), axis=1)[:, np.linspace(0, t.shape[1] - 1, _CHECKED).astype(int)]
+    t, d = _typical_fields(posterior)
+    ranks = np.linspace(0, t.shape[1] - 1, _CHECKED).astype(int)
+    index = np.argsort(t / np.sqrt(d + (d == 0)), axis=1)[:, ranks]
     some = (np.take_along_axis(values, index, axis=1) for values in (t, d))
-    return ~(run_batch(_rule_error, (fit.spec.prior, finer), (fit.parameters, index, *some)) <= 1)
+    return ~(run_batch(_rule_error, (posterior.spec.prior, finer), (posterior.parameters, index, *some)) <= 1)
 
 
-def _grid_for(prior: Prior, t: Array, d: Array) -> dict:
-    return rows(prior.starts(FieldSummary(*Fields.of(t, d))).parameters(), 0)
+def _placed_parameters(prior: Prior, t: Array, d: Array) -> dict:
+    return (prior.placed_for(FieldSummary(*Fields.of(t, d))) or prior).parameters()
 
 
-def _outgrown(fit: Posterior) -> np.ndarray:
-    """Whether a coefficient's field lies well beyond the grid, which was laid before the fields settled."""
-    t, d = _typical_fields(fit)
-    grid = fit.parameters[fit.spec.prior.ALWAYS_FIXED[0]]
-    high = grid.max(axis=1, keepdims=True)
-    low = -high if fit.spec.prior.IS_SYMMETRIC else grid.min(axis=1, keepdims=True)
-    return np.any(np.maximum(t - d * high, d * low - t) > 3 * np.sqrt(d), axis=1)
+def _outgrown(posterior: Posterior) -> list[Shortfall]:
+    """A grid is laid before the fields settle, and one of them may end well beyond it."""
+    spec, found = posterior.spec, []
+    low, high = (np.reshape(end, (-1, 1)) for end in spec.prior.replace(**posterior.parameters).span)
+    if np.isinf(high).all():
+        return found
+    t, d = _typical_fields(posterior)
+    is_beyond = np.maximum(t - d * high, d * low - t) > _BEYOND * np.sqrt(d)
+    for r in np.flatnonzero(is_beyond.any(axis=1)):
+        placed = rows(run_batch(_placed_parameters, (spec.prior,), (t[[r]], d[[r]])), 0)
+        found.append(Shortfall(np.array([r]), spec.with_start(placed), Status.GRID_TOO_NARROW))
+    return found
 
 
-def _refit(fitter: Fitter, spec: PriorSpec, places: np.ndarray) -> list[Part]:
-    return [(np.where(own >= 0, places[own], -1), fit) for own, fit in fitter(spec, places)]
-
-
-def fit_checked(fitter: Fitter, spec: PriorSpec, places: np.ndarray) -> list[Part]:
-    """Fit the problems at `places`. The parts' places refer to the whole batch."""
-    pending, done = [(0, part) for part in _refit(fitter, spec, places)], []
-    while pending:
-        tries, (places, fit) = pending.pop()
-        failed, redone = np.zeros(len(fit), bool), []
-        if (finer := fit.spec.prior.refined()) is not None:
-            failed, limit, cause = (
-                _rule_fails(fit, finer) & (places >= 0),
-                _REFINEMENTS,
-                "quadrature rule is too coarse",
-            )
-            if failed.any() and tries < limit:
-                redone = _refit(fitter, dataclasses.replace(fit.spec, prior=finer), places[failed])
-        elif spec.is_global and isinstance(spec.prior, Grid):
-            failed, limit, cause = _outgrown(fit) & (places >= 0), _REGROWTHS, "grid does not cover the effects"
-            for r in np.flatnonzero(failed) if tries < limit else ():
-                grid = rows(run_batch(_grid_for, (spec.prior,), rows(_typical_fields(fit), [r])), 0)
-                redone += _refit(fitter, spec.with_start(grid), places[[r]])
-        if redone:
-            places = np.where(failed, -1, places)
-        elif failed.any():
-            fit.converged = fit.converged & ~failed
-            warn(f"the {cause} for this prior, even after {limit} refinements: see vb.check_prior", ConvergenceWarning)
-        pending += [(tries + 1, part) for part in redone]
-        done += [(places, fit)] if (places >= 0).any() else []
-    return done
+def shortfalls(posterior: Posterior, may_place: bool) -> list[Shortfall]:
+    """`may_place` is False where the user chose the grid."""
+    if (finer := posterior.spec.prior.refined()) is not None:
+        failed = np.flatnonzero(_rule_fails(posterior, finer))
+        return [Shortfall(failed, dataclasses.replace(posterior.spec, prior=finer), Status.QUADRATURE_TOO_COARSE)]
+    return _outgrown(posterior) if may_place else []

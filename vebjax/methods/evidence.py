@@ -8,7 +8,7 @@ from vebjax.priors.spec import PriorSpec
 
 # Log-likelihood units, set so that about 2% of pure-noise problems pass. A free location is one more way to pass.
 _THRESHOLD, _FOR_LOCATION = 2.5, 1.5
-_CLEAR_ENERGY = 20.0
+_CLEAR_ENERGY = 20.0  # ‖Xβ‖²/σ² that nearly every draw must pass; under noise, many are near zero
 _SMALL_RANK = 256  # up to which an eigendecomposition takes less time than the shortest run of the sampler
 
 
@@ -39,7 +39,9 @@ def _all_effects(problem: Regression) -> float:
     """Against normal effects in every column, of the best size."""
     if problem.design.spectrum_size > _SMALL_RANK:
         return _all_effects_by_score(problem)
-    values, along = problem.design.eigen(problem.xty[0])
+    spectrum = problem.design.spectrum
+    kept = spectrum.values > 0
+    values, along = spectrum.values[kept], (problem.xty[0] @ spectrum.vectors)[kept]
     ratios = np.geomspace(1e-3, 1e3, 40)[:, None] * values / values.mean()
     return float(_gain(problem, np.log1p(ratios).sum(1), ratios / (1 + ratios) @ (along**2 / values)).max())
 

@@ -1,58 +1,66 @@
-"""Fits on fields that do not move with θ: normal means, and the first step of `veb`."""
+"""Maximum likelihood on fields that do not move with θ: exact for normal means, and the first step of `veb`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vebjax.estimation.likelihood import Fields
 from vebjax.estimation.solver import Solution, solve
-from vebjax.methods.base import Options
+from vebjax.methods.base import Method, Options
 from vebjax.methods.evidence import beats_null
+from vebjax.model.problem import NormalMeans
 from vebjax.numerics.arrays import Array
 from vebjax.numerics.batching import run_batch
 from vebjax.numerics.precision import Lazy
 from vebjax.posterior.base import Posterior
-from vebjax.posterior.marginals import Marginals
+from vebjax.posterior.independent import IndependentPosterior
+from vebjax.posterior.status import status_of
 from vebjax.posterior.uncertainty import Estimates, Uncertainty
 from vebjax.priors.spec import PriorSpec
 
 
-def as_parameters(found: Solution) -> Solution:
-    """Only the parameters need to be stacked over problems, not a prior's features."""
-    return found._replace(prior=found.prior.parameters())  # type: ignore[arg-type]
+class Solutions(NamedTuple):
+    """A `Solution` for each problem, stacked. Only the prior's parameters are kept, and not its features."""
+
+    parameters: dict[str, Any]
+    converged: Any
+    steps: Any
+    objective: Any
+
+    @classmethod
+    def of(cls, solution: Solution) -> "Solutions":
+        return cls(solution.prior.parameters(), solution.converged, solution.steps, solution.objective)
 
 
-def _solve(spec: PriorSpec, t: Array, d: Array) -> Solution:
-    return as_parameters(solve(spec, Fields.of(t, d)))
+def _solve(spec: PriorSpec, t: Array, d: Array) -> Solutions:
+    return Solutions.of(solve(spec, Fields.of(t, d)))
 
 
-def solve_all(spec: PriorSpec, t: np.ndarray, d: np.ndarray) -> Any:
-    """A `Solution` for each problem, stacked, with a dict of parameters as its prior."""
+def solve_all(spec: PriorSpec, t: np.ndarray, d: np.ndarray) -> Solutions:
+    """For fields of shape (problems, p)."""
     return run_batch(_solve, (spec,), (t, d))
 
 
-def point_marginals(parameters: dict[str, np.ndarray], t: np.ndarray, d: np.ndarray) -> Marginals:
-    return Marginals({name: value[:, None] for name, value in parameters.items()}, t[:, None], d, np.ones((len(t), 1)))
+class Exact(Method[NormalMeans]):
+    """θ̂ = argmax Σⱼ F(θ; xⱼ/seⱼ², 1/seⱼ²), which is the log-likelihood of normal means up to a constant."""
 
+    name = "exact"
+    merit = "the observations are independent, so the likelihood is exact"
+    IS_IMPLIED = True
 
-def fit_independent(spec: PriorSpec, t: np.ndarray, d: np.ndarray, null: np.ndarray, options: Options) -> Posterior:
-    """`null` is log p(data | β = 0)."""
-    parameters, converged, steps, gain = solve_all(spec, t, d)
-    uncertainty = Uncertainty(Estimates(spec, parameters, t, d), options.sandwich)
-    posterior = Posterior(
-        "exact",
-        spec,
-        parameters,
-        sigma2=None,
-        converged=converged,
-        steps=steps,
-        log_likelihood=null + gain,
-        has_signal=beats_null(spec, gain),
-        marginals=Lazy.of(point_marginals(parameters, t, d)),
-        covariance=Lazy(uncertainty.covariance),
-        loadings=Lazy(lambda: uncertainty.effects()[0]),
-        profile=uncertainty.profile(),
-        reason="the observations are independent, so the likelihood is exact",
-    )
-    posterior.allow_for_prior()
-    return posterior
+    def run(self, problem: NormalMeans, spec: PriorSpec, options: Options) -> Posterior:
+        found = solve_all(spec, problem.t, problem.d)
+        uncertainty = Uncertainty(Estimates(spec, found.parameters, problem.t, problem.d), options.sandwich)
+        return IndependentPosterior.on_fields(
+            Lazy.of((problem.t, problem.d)),
+            spec,
+            found.parameters,
+            sigma2=None,
+            status=status_of(found.converged, found.parameters),
+            steps=found.steps,
+            log_likelihood=problem.null_log_likelihood + found.objective,
+            has_signal=beats_null(spec, found.objective),
+            covariance=Lazy(uncertainty.covariance),
+            loadings=Lazy(lambda: uncertainty.loadings().on_means),
+            profile=uncertainty.profile(),
+        )

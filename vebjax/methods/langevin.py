@@ -5,7 +5,9 @@ precision is 1. It is the baseline of Section 5 of the main paper (arXiv 2601.16
 """
 
 import dataclasses
+import functools
 import numbers
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,37 +16,26 @@ from jax import lax
 
 from vebjax.estimation.solver import Solution
 from vebjax.model.operators import Operator, Response
-from vebjax.numerics.arrays import Array, rows
+from vebjax.numerics.arrays import Array, key_from, rows
+from vebjax.methods.base import Method, Options
+from vebjax.methods.exact import Solutions
+from vebjax.methods.plugin import PluginFit
+from vebjax.model.regression import Regression
+from vebjax.numerics.batching import run_batch
+from vebjax.posterior.base import Posterior, seeds
+from vebjax.posterior.status import Status
 from vebjax.priors.field_summary import FieldSummary
 from vebjax.priors.spec import PriorSpec
 
 _PAPER_STEPS = 4000
+_LANES = 16  # responses whose products with the design are made together
 _SEGMENTS = 16  # of the shortest run; θ's path is kept as its mean over each
 _MOST_SEGMENTS = 64 * _SEGMENTS
 _DRIFT = 0.5  # standard errors that θ may still move between the last two quarters of its path
 _RELAXATIONS = 3  # of β's slowest direction, after which 5% of its distance from equilibrium is left
 
 
-@dataclasses.dataclass(frozen=True)
-class Langevin:
-    """The method "langevin", with settings. By default it runs until θ has settled, with θ's step suited to the prior.
-
-    Args:
-        steps: make exactly so many, with the same step for θ as for β. `Langevin(4000)` is the paper's recipe.
-        step_size: η, for columns of precision 1. It is shortened where the design would make it unstable.
-    """
-
-    steps: int | None = None
-    step_size: float = 0.01
-
-    def __post_init__(self) -> None:
-        if self.steps is not None and not (isinstance(self.steps, numbers.Integral) and self.steps >= _SEGMENTS):
-            raise ValueError(f"steps must be a whole number, at least {_SEGMENTS}; got {self.steps!r}")
-        if not 0 < self.step_size <= 1:
-            raise ValueError(f"step_size must lie in (0, 1], got {self.step_size!r}")
-
-
-class Eigenvalues(NamedTuple):
+class _Eigenvalues(NamedTuple):
     """Of XᵀX. The largest limits the step, and the least sets how long β takes to settle."""
 
     least: Array
@@ -78,11 +69,12 @@ def _mean_between(path: Array, first: Array, last: Array) -> Array:
     return jnp.where(inside[:, None], path, 0).sum(axis=0) / inside.sum().astype(path.dtype)
 
 
-def run_langevin(
-    settings: Langevin,
+def _run_langevin(
+    steps: int | None,
+    step_size: float,
     spec: PriorSpec,
     design: Operator,
-    eigenvalues: Eigenvalues,
+    eigenvalues: _Eigenvalues,
     response: Response,
     sigma2: Array,
     key: Array,
@@ -92,14 +84,14 @@ def run_langevin(
     if spec.is_global:
         starts = spec.prior.starts(summary).parameters()
         spec = spec.with_start(rows(starts, (len(next(iter(starts.values()))) - 1) // 4))
-    rate = jnp.minimum(settings.step_size, sigma2 / eigenvalues.largest / summary.error**2)
+    rate = jnp.minimum(step_size, sigma2 / eigenvalues.largest / summary.error**2)
     step = rate * summary.error**2
     # Below this scale the step on β would be unstable.
     floor = jnp.where(spec.where(lambda c: c.has_units and c.open_below), jnp.sqrt(step), -jnp.inf)
-    shortest = settings.steps or _PAPER_STEPS
+    shortest = steps or _PAPER_STEPS
 
     def theta_step(theta: Array) -> Array:
-        if settings.steps is None:
+        if steps is None:
             return rate * _sizes(spec, theta, summary.error) ** 2
         return jnp.where(spec.where(lambda c: c.has_units), step, rate)
 
@@ -121,22 +113,23 @@ def run_langevin(
         return _Particle(theta, jnp.where(allowed, moved, last_allowed), jnp.where(allowed, beta, last_allowed))
 
     def has_settled(path: Array, segments: Array, beta: Array) -> Array:
-        steps = segments * shortest / _SEGMENTS
+        length = segments * shortest / _SEGMENTS
         earlier = _mean_between(path, segments // 2, 3 * segments // 4)
         latest = _mean_between(path, 3 * segments // 4, segments)
         sizes = _sizes(spec, latest, summary.error)
         # Short steps hide a long way to go: in a quarter of the run θ covers at most this share of it.
-        covered = jnp.minimum(theta_step(latest) / sizes**2 * steps / 4, 1)
+        covered = jnp.minimum(theta_step(latest) / sizes**2 * length / 4, 1)
         is_still = jnp.all(abs(latest - earlier) <= _DRIFT * covered * sizes / jnp.sqrt(summary.size))
         slowest = step * (eigenvalues.least / sigma2 + 1 / jnp.var(beta))
-        return is_still & (slowest * steps >= _RELAXATIONS)
+        return is_still & (slowest * length >= _RELAXATIONS)
 
     def run_segment(run: _Run) -> _Run:
         first, last = ((run.segments + k) * shortest // _SEGMENTS for k in (0, 1))
 
         def accumulate(index: Array, state: tuple[_Particle, Array]) -> tuple[_Particle, Array]:
-            particle = move(index, state[0])
-            return particle, state[1] + particle.theta
+            particle, total = state
+            particle = move(index, particle)
+            return particle, total + particle.theta
 
         particle, total = lax.fori_loop(first, last, accumulate, (run.particle, 0 * run.particle.theta))
         path, segments = run.path.at[run.segments].set(total / (last - first)), run.segments + 1
@@ -148,9 +141,48 @@ def run_langevin(
     theta, zeros = spec.prior.theta(spec.fixed), jnp.zeros_like(response.xty)
     inside = spec.prior.map(lambda law, zero: law.draw(zero + 0.5, zero + 0.1), zeros)
     beta = jnp.where(jnp.isfinite(log_prior(theta, zeros)), zeros, inside)
-    most = _SEGMENTS if settings.steps else _MOST_SEGMENTS
+    most = _SEGMENTS if steps else _MOST_SEGMENTS
     path = jnp.zeros((most, len(theta)), theta.dtype)
     start = _Run(_Particle(theta, beta, inside), path, jnp.zeros((), jnp.int32), jnp.asarray(False))
     run = lax.while_loop(lambda run: ~run.has_settled & (run.segments < most), run_segment, start)
     prior = spec.prior.with_theta(_mean_between(run.path, 3 * run.segments // 4, run.segments), spec.fixed)
     return Solution(prior, run.has_settled, run.segments * shortest // _SEGMENTS, jnp.nan * rate)
+
+
+@functools.cache
+def _for_batches(steps: int | None, step_size: float) -> Callable:
+    def run(spec: PriorSpec, design: Operator, ends: _Eigenvalues, response: Response, sigma2: Array, seed: Array) -> Solutions:
+        return Solutions.of(_run_langevin(steps, step_size, spec, design, ends, response, sigma2, key_from(seed)))
+
+    return run
+
+
+@dataclasses.dataclass(frozen=True)
+class Langevin(Method[Regression]):
+    """The method "langevin", with settings. By default it runs until θ has settled, with θ's step suited to the prior.
+
+    Args:
+        steps: make exactly so many, with the same step for θ as for β. `Langevin(4000)` is the paper's recipe.
+        step_size: η, for columns of precision 1. It is shortened where the design would make it unstable.
+    """
+
+    steps: int | None = None
+    step_size: float = 0.01
+    name = "langevin"
+    is_plugin = True
+
+    def __post_init__(self) -> None:
+        if self.steps is not None and not (isinstance(self.steps, numbers.Integral) and self.steps >= _SEGMENTS):
+            raise ValueError(f"steps must be a whole number, at least {_SEGMENTS}; got {self.steps!r}")
+        if not 0 < self.step_size <= 1:
+            raise ValueError(f"step_size must lie in (0, 1], got {self.step_size!r}")
+
+    def run(self, problem: Regression, spec: PriorSpec, options: Options) -> Posterior:
+        if spec.prior.has_atoms:
+            raise ValueError(f"method='langevin' needs a prior with a density, but {spec.prior.name} has point masses")
+        fit, values = PluginFit.of(problem, spec, options), problem.design.spectrum.values
+        least = values.min() * (len(values) == problem.design.p)
+        shared = spec, problem.design.operator(), _Eigenvalues(least, values.max())
+        each = problem.responses, fit.sigma2, seeds(options.seed, problem.streams, 1)
+        found = run_batch(_for_batches(self.steps, self.step_size), shared, each, _LANES)
+        return fit.of_baseline(found, failure=Status.STILL_DRIFTING)

@@ -1,23 +1,36 @@
-"""The maximum of the evidence lower bound (8), by coordinate ascent."""
+"""Mean-field variational inference, with the prior and σ² learned on the evidence lower bound.
 
-from typing import NamedTuple
+The posterior is approximated by a product law. Coordinate ascent (CAVI) sets each factor to the prior tilted by
+tⱼ = (xⱼᵀy − Σₖ≠ⱼ xⱼᵀxₖ·E[βₖ])/σ² and dⱼ = ‖xⱼ‖²/σ². The bound is the main paper's equation (8) (arXiv 2601.16842).
+"""
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from vebjax.estimation.fixed_point import Approximation, Cavity, FixedPoint, with_derivatives
 from vebjax.estimation.likelihood import Fields, objective
+from vebjax.estimation.rows import marginal_fields, summarize
 from vebjax.estimation.solver import local_maximum, solve, with_grid
-from vebjax.methods.veb import marginal_fields, summarize
+from vebjax.methods.base import Method, Options
+from vebjax.methods.iterative import for_batches, posterior_at, tolerance
 from vebjax.model.operators import Operator, Response, operator_of
+from vebjax.model.regression import Regression
 from vebjax.numerics.arrays import Array, by_precision, cast, choose, epsilon, take
+from vebjax.numerics.batching import run_batch
 from vebjax.numerics.kernels import as_one_kernel
+from vebjax.posterior.base import Posterior
 from vebjax.priors.base import Fixed, Prior
 from vebjax.priors.spec import Bounds, PriorSpec
 
 MAX_SWEEPS = 10_000
-_SHORT = 0.1  # of the way to θ's best value
+_SHORT_STRIDE = 0.1  # of the way to θ's best value
+_LEAST_STRIDE = 1e-6  # below which a step is taken even if the bound falls, as that can only be rounding
+_UNMET_GAIN = 1e-3  # in the bound, above which θ has not converged however little it moves
+_TYPICAL_SWEEPS = 10  # to a fixed point under a given prior
 
 
 def _cavity(design: Operator, response: Response, means: Array, prior: Prior, sigma2: Array) -> Cavity:
@@ -31,25 +44,33 @@ def _cavity(design: Operator, response: Response, means: Array, prior: Prior, si
 MEAN_FIELD = FixedPoint(_cavity, lambda prior, _, fields: prior.tilt(fields.t, fields.d).mean)
 
 
-class _State(NamedTuple):
-    """The product law after one sweep under `prior` and `sigma2`."""
+class _ProductLaw(NamedTuple):
+    """The approximation after one sweep under `prior` and `sigma2`."""
 
     prior: Prior
     sigma2: Array
     means: Array
     image: Array
     t: Array
-    expected_square: Array
+    expected_square: Array  # E‖y − Xβ‖²
     bound: Array
 
 
-def _sweep(design: Operator, response: Response, prior: Prior, sigma2: Array, means: Array, image: Array) -> _State:
+class _Ascent(NamedTuple):
+    law: _ProductLaw
+    stride: Array  # the share of the way to θ's best value that the next step goes
+    change: Array
+    steps: Array
+
+
+def _sweep(design: Operator, response: Response, prior: Prior, sigma2: Array, last: _ProductLaw) -> _ProductLaw:
     law_of, d = prior.laws(), design.diagonal / sigma2
 
     def update(j: Array, others: Array) -> Array:
-        return law_of(j).tilt((take(response.xty, j) - others) / sigma2, take(d, j))[1].mean
+        _, tilted = law_of(j).tilt((take(response.xty, j) - others) / sigma2, take(d, j))
+        return tilted.mean
 
-    means, image, others = as_one_kernel(lambda: design.sweep(update, means, image), prior.is_closed_form)
+    means, image, others = as_one_kernel(lambda: design.sweep(update, last.means, last.image), prior.is_closed_form)
     t = (response.xty - others) / sigma2
     tilt = prior.tilt(t, d)
     energy = design.energy(means, image)
@@ -57,7 +78,7 @@ def _sweep(design: Operator, response: Response, prior: Prior, sigma2: Array, me
     interaction = (means @ others - (energy - design.diagonal @ means**2) / 2) / sigma2
     bound = response.null_log_likelihood(sigma2) + tilt.log_norm.sum() + interaction
     square = response.residual_square(means, energy) + design.diagonal @ tilt.var
-    return _State(prior, sigma2, means, image, t, square, bound)
+    return _ProductLaw(prior, sigma2, means, image, t, square, bound)
 
 
 def _towards_best(spec: PriorSpec, fields: Fields, stride: Array) -> tuple[Prior, Array]:
@@ -66,59 +87,79 @@ def _towards_best(spec: PriorSpec, fields: Fields, stride: Array) -> tuple[Prior
     The whole way moves every mean at once, and can overshoot where columns correlate. Short strides aim at the first
     Newton step, since the chord to a point further along a curved ridge may start downhill.
     """
-    found = local_maximum(spec, fields, jnp.where(stride < _SHORT, 2, 4))
+    found = local_maximum(spec, fields, jnp.where(stride < _SHORT_STRIDE, 2, 4))
     prior = jax.tree.map(lambda old, new: old + stride * (new - old), spec.prior, found.prior)
     return prior, found.objective - objective(spec.prior, fields)
 
 
-def run_cavi(
-    spec: PriorSpec, design: Operator, response: Response, sigma2: Array | None, tolerance: Array
-) -> Approximation:
-    """With every parameter fixed and σ² given, this is the mean-field posterior of Definition 2.2."""
-    noise = response.yty / response.n if sigma2 is None else sigma2
-    prior = spec.prior
-    if spec.is_global:
-        prior = solve(spec, Fields.of(response.xty / noise, design.diagonal / noise)).prior
+def _judged(state: _Ascent, new: _ProductLaw, unmet: Array | float, diagonal: Array, yty: Array) -> _Ascent:
+    """Keep the new law if the bound rose, and lengthen or shorten the stride by how the step went."""
+    old, is_first = state.law, state.steps == 0
+    gain = new.bound - old.bound
+    rounding = 64 * epsilon(new.sigma2) * (abs(new.bound) + yty / new.sigma2)
+    rose = (gain >= -rounding) | (state.stride < _LEAST_STRIDE)
+    shift = jnp.max(abs(new.means - old.means) * jnp.sqrt(diagonal / new.sigma2))
+    change = shift + abs(new.sigma2 / old.sigma2 - 1)
+    # Near the top the bound is too flat to show an overshoot, but steps that fail to shrink do.
+    growth = jnp.where(gain > rounding, 1.5, jnp.where(change < state.change, 1.05, 0.5))
+    stride = jnp.where(rose, jnp.minimum(growth * state.stride, 1), state.stride / 4)
+    stride = jnp.where(is_first, 1, stride)
+    change = jnp.where((rose & ~is_first) | jnp.isnan(new.bound), change, jnp.inf)
+    # A small change says nothing if it comes of a short stride towards a distant goal.
+    change += jnp.where((stride < _SHORT_STRIDE) & (unmet > _UNMET_GAIN + rounding), unmet, 0)
+    return _Ascent(choose(rose, new, old), stride, change, state.steps + 1)
 
-    def advance(carry: tuple) -> tuple:
-        state, stride, last_change, steps = carry
-        noise = jnp.where(steps > 0, state.expected_square / response.n, state.sigma2) if sigma2 is None else sigma2
-        prior, unmet = state.prior, 0.0
-        if spec.free:
-            fields = Fields.of(state.t, design.diagonal / state.sigma2)
-            prior, unmet = _towards_best(spec.starting_at(prior), fields, stride)
-        new = _sweep(design, response, prior, noise, state.means, state.image)
-        gain, rounding = new.bound - state.bound, 64 * epsilon(noise) * (abs(new.bound) + response.yty / noise)
-        rose = (gain >= -rounding) | (stride < 1e-6)
-        shift = jnp.max(abs(new.means - state.means) * jnp.sqrt(design.diagonal / noise))
-        change = shift + abs(noise / state.sigma2 - 1)
-        # Near the top the bound is too flat to show an overshoot, but steps that fail to shrink do.
-        growth = jnp.where(gain > rounding, 1.5, jnp.where(change < last_change, 1.05, 0.5))
-        stride = jnp.where(steps == 0, 1, jnp.where(rose, jnp.minimum(growth * stride, 1), stride / 4))
-        change = jnp.where((rose & (steps > 0)) | jnp.isnan(new.bound), change, jnp.inf)
-        # A small change says nothing if it comes of a short stride towards a distant goal.
-        change += jnp.where((stride < _SHORT) & (unmet > 1e-3 + rounding), unmet, 0)
-        return choose(rose, new, state), stride, change, steps + 1
+
+def run_cavi(spec: PriorSpec, design: Operator, response: Response, sigma2: Array | None, limit: Array) -> Approximation:
+    """Sweep until the change is within `limit`. With θ fixed and σ² given, this is the paper's Definition 2.2."""
+    first_noise = response.yty / response.n if sigma2 is None else sigma2
+    first_t = response.xty / first_noise
+    first_prior = solve(spec, Fields.of(first_t, design.diagonal / first_noise)).prior if spec.is_global else spec.prior
+
+    def advance(state: _Ascent) -> _Ascent:
+        law = state.law
+        noise = jnp.where(state.steps > 0, law.expected_square / response.n, law.sigma2) if sigma2 is None else sigma2
+        if not spec.free:
+            return _judged(state, _sweep(design, response, law.prior, noise, law), 0.0, design.diagonal, response.yty)
+        fields = Fields.of(law.t, design.diagonal / law.sigma2)
+        prior, unmet = _towards_best(spec.starting_at(law.prior), fields, state.stride)
+        return _judged(state, _sweep(design, response, prior, noise, law), unmet, design.diagonal, response.yty)
 
     zeros = jnp.zeros_like(response.xty)
-    start = _State(prior, noise, zeros, design.image(zeros), response.xty / noise, response.yty, -jnp.inf * noise)
-    state, _, change, steps = lax.while_loop(
-        lambda carry: (carry[2] > tolerance) & (carry[3] < MAX_SWEEPS), advance, (start, 0 * noise, jnp.inf * noise, 0)
-    )
-    d = design.diagonal / state.sigma2
-    return Approximation(state.prior, state.sigma2, state.t, d, state.bound, change <= tolerance, steps, state.means)
+    law = _ProductLaw(first_prior, first_noise, zeros, design.image(zeros), first_t, response.yty, -jnp.inf * first_noise)
+    start = _Ascent(law, 0 * first_noise, jnp.inf * first_noise, jnp.asarray(0))
+    law, _, change, steps = lax.while_loop(lambda state: (state.change > limit) & (state.steps < MAX_SWEEPS), advance, start)
+    d = design.diagonal / law.sigma2
+    return Approximation(law.prior, law.sigma2, law.t, d, law.bound, change <= limit, steps, law.means)
+
+
+def mean_field_at(problem: Regression, spec: PriorSpec, parameters: dict, sigma2: np.ndarray) -> Any:
+    """The stacked `Approximation`s under given priors."""
+    held = PriorSpec.of(spec.prior, fixed=True)
+    shared = held, problem.design.operator(passes=_TYPICAL_SWEEPS * len(problem)), tolerance(held)
+    return run_batch(for_batches(run_cavi), shared, (parameters, problem.responses, sigma2), sweeps=True)
+
+
+class MeanField(Method[Regression]):
+    name = "mean_field"
+
+    def run(self, problem: Regression, spec: PriorSpec, options: Options) -> Posterior:
+        design, each = problem.design.operator(), (None, problem.responses, problem.sigma2)
+        found = run_batch(for_batches(run_cavi), (spec, design, tolerance(spec)), each, sweeps=True)
+        return posterior_at(MEAN_FIELD, design, problem, spec, options, found)
 
 
 @jax.jit
 def _estimate(spec: PriorSpec, X: Array, y: Array, sigma2: Array | None) -> Approximation:
     X, response = summarize(X, y)
     spec, sigma2 = cast((spec, sigma2), X.dtype)
-    spec = with_grid(spec, marginal_fields(X, response, sigma2))
-    inputs = spec, operator_of(X), response, sigma2
-    found = with_derivatives(MEAN_FIELD, *inputs, run_cavi(*lax.stop_gradient(inputs), by_precision(X, 1e-10, 1e-4)))
+    design = operator_of(X)
+    inputs = with_grid(spec, marginal_fields(X, response, sigma2)), design, response, sigma2
+    found = run_cavi(*lax.stop_gradient(inputs), jnp.asarray(by_precision(X, 1e-10, 1e-4)))
+    found = with_derivatives(MEAN_FIELD, *inputs, found)
     # The bound is stationary in the means, so one more evaluation carries its derivatives.
     tilt = found.prior.tilt(found.t, found.d)
-    others = X.T @ (X @ tilt.mean) - inputs[1].diagonal * tilt.mean
+    others = X.T @ (X @ tilt.mean) - design.diagonal * tilt.mean
     interaction = tilt.mean @ ((response.xty - others / 2) / found.sigma2 - found.t)
     return found._replace(log_likelihood=response.null_log_likelihood(found.sigma2) + tilt.log_norm.sum() + interaction)
 
@@ -131,10 +172,18 @@ def estimate_mean_field(
     fixed: Fixed = (),
     bounds: Bounds = None,
 ) -> Approximation:
-    """The traceable form of `method="mean_field"`, with no intercept. `sigma2=None` fits σ² on the bound too."""
+    """The traceable form of `method="mean_field"`, with derivatives in X, y, σ² and the fixed parameters.
+
+    Args:
+        prior: a class, to search globally, or an instance to start from.
+        X: (n, p). There is no intercept.
+        y: (n,).
+        sigma2: the noise variance, or None to fit it on the bound too.
+        fixed, bounds: as in `vb.fit`.
+    """
     return _estimate(PriorSpec.of(prior, fixed, bounds), X, y, sigma2)
 
 
 def elbo(prior: Prior, X: Array, y: Array, sigma2: Array) -> Array:
-    """The mean-field lower bound on log p(y): p times equation (8)."""
+    """The mean-field lower bound on log p(y) under a given prior, for X (n, p) and y (n,): p times equation (8)."""
     return estimate_mean_field(prior, X, y, sigma2, fixed=True).log_likelihood

@@ -1,4 +1,11 @@
-"""The method of moments on least-squares estimates, with their noise subtracted (Remark 3.3)."""
+"""The method of moments on least-squares estimates: a baseline of the main paper (arXiv 2601.16842, Remark 3.3).
+
+An estimate is xⱼ = βⱼ + noise of known variance, so its kth Hermite polynomial Hₖ has expectation βⱼᵏ. θ̂ solves
+E_θ[Bᵏ] = meanⱼ Hₖ(xⱼ) for the lowest orders k that identify it.
+"""
+
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +15,19 @@ from jax import lax
 from vebjax.estimation.likelihood import Fields
 from vebjax.estimation.solver import Solution
 from vebjax.numerics.arrays import Array, divide, rows
+from vebjax.methods.base import Method, Options
+from vebjax.methods.exact import Solutions
+from vebjax.methods.plugin import PluginFit
+from vebjax.model.regression import Regression
+from vebjax.numerics.batching import run_batch
+from vebjax.posterior.base import Posterior
 from vebjax.numerics.driver import maximize
 from vebjax.numerics.linalg import inverse
 from vebjax.priors.base import Prior
 from vebjax.priors.field_summary import FieldSummary
 from vebjax.priors.spec import Coordinates, PriorSpec
 
-HIGHEST_ORDER = 8
+HIGHEST_ORDER = 8  # beyond which sample moments are mostly noise
 
 
 def _moments(prior: Prior, orders: tuple[int, ...], unit: Array) -> Array:
@@ -33,10 +46,12 @@ def informative_orders(spec: PriorSpec) -> tuple[int, ...]:
     x = jnp.clip(x + 0.05 * jnp.cos(jnp.arange(len(x))), coordinates.lower + 0.01, coordinates.upper - 0.01)
     orders: list[int] = []
     basis = np.zeros((0, len(x)))
+
+    def moment(x: Array, order: int) -> Array:
+        return _moments(coordinates.decode(x), (order,), coordinates.unit)
+
     for order in range(1, HIGHEST_ORDER + 1 if len(x) <= HIGHEST_ORDER else 0):
-        slope, value = jax.jacfwd(
-            lambda x, k=order: (_moments(coordinates.decode(x), (k,), coordinates.unit),) * 2, has_aux=True
-        )(x)
+        value, slope = moment(x, order), jax.jacfwd(moment)(x, order)
         if not np.isfinite(value).all():
             raise ValueError(f"method='moments' needs the moment of order {order}, which {prior!r} does not have")
         if np.linalg.matrix_rank(np.vstack([basis, slope]), tol=1e-5) > len(basis):
@@ -51,7 +66,6 @@ def match_moments(spec: PriorSpec, orders: tuple[int, ...], fields: Fields) -> t
     summary = FieldSummary(*fields)
     unit = jnp.hypot(summary.spread(0.0), summary.error)
     x, noise = summary.x / unit, divide(1, fields.d) / unit**2
-    # Hermite polynomials: the kth has expectation βᵏ whatever the noise variance.
     powers = [jnp.ones_like(x), x]
     for k in range(1, max(orders)):
         powers.append(x * powers[k] - k * noise * powers[k - 1])
@@ -69,8 +83,10 @@ def match_moments(spec: PriorSpec, orders: tuple[int, ...], fields: Fields) -> t
         def agreement(x: Array) -> Array:
             return -jnp.sum(misfit(x) ** 2) / 2
 
+        def derivatives(x: Array) -> tuple[Array, Array, Array]:
+            return *jax.value_and_grad(agreement)(x), jax.hessian(agreement)(x)
+
         start = coordinates.away_from_edges(coordinates.encode(coordinates.spec.prior), summary.least_error / 50)
-        derivatives = lambda x: (*jax.value_and_grad(agreement)(x), jax.hessian(agreement)(x))  # noqa: E731
         best = maximize(
             derivatives, agreement, start, coordinates.lower, coordinates.upper, summary.size, spec.optimizer
         )
@@ -82,7 +98,31 @@ def match_moments(spec: PriorSpec, orders: tuple[int, ...], fields: Fields) -> t
     else:
         solution = from_start(spec.prior.parameters())
     prior = solution.prior
-    slope = jax.jacfwd(lambda theta: _moments(prior.with_theta(theta, spec.fixed), orders, unit))(
-        prior.theta(spec.fixed)
-    )
+
+    def moments_at(theta: Array) -> Array:
+        return _moments(prior.with_theta(theta, spec.fixed), orders, unit)
+
+    slope = jax.jacfwd(moments_at)(prior.theta(spec.fixed))
     return solution, inverse(slope.T @ inverse(covariance) @ slope)
+
+
+@functools.cache
+def _for_batches(orders: tuple[int, ...]) -> Callable:
+    def run(spec: PriorSpec, t: Array, d: Array) -> tuple[Solutions, Array]:
+        solution, covariance = match_moments(spec, orders, Fields.of(t, d))
+        return Solutions.of(solution), covariance
+
+    return run
+
+
+class MethodOfMoments(Method[Regression]):
+    name = "moments"
+    is_plugin = True
+
+    def run(self, problem: Regression, spec: PriorSpec, options: Options) -> Posterior:
+        orders, used = informative_orders(spec), problem.design.diagonal > 0
+        if problem.n < used.sum() or (solved := problem.design.least_squares(problem.xty)).rank < used.sum():
+            raise ValueError("method='moments' starts from least squares, so the columns of X must be linearly independent")
+        fit = PluginFit.of(problem, spec, options)
+        d = np.divide(1, solved.inverse_diagonal, out=np.zeros(len(used)), where=used) / fit.sigma2[:, None]
+        return fit.of_baseline(*run_batch(_for_batches(orders), (spec,), (solved.coef * d, d)))

@@ -7,34 +7,51 @@ them (consensus Monte Carlo). A second finds every effect's posterior under that
 import dataclasses
 import gc
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from vebjax.io.progress import progress_bar
-from vebjax.methods.base import Options
-from vebjax.methods.registry import method_named
+from vebjax.methods.base import Method, Options
+from vebjax.model.problem import Problem
 from vebjax.model.regression import Regression
 from vebjax.numerics.arrays import rows
 from vebjax.numerics.batching import one_per_device
 from vebjax.numerics.precision import Lazy
-from vebjax.posterior.base import Draws, Posterior
+from vebjax.posterior.base import Posterior
+from vebjax.posterior.independent import IndependentPosterior
 from vebjax.posterior.marginals import Marginals, Moments
+from vebjax.posterior.sampled import SampledPosterior
 from vebjax.priors.spec import PriorSpec
 
-_LEARNING_SWEEPS = 640
+_LEARNING_SWEEPS = 640  # of the first pass, whose errors average out over the shards
 _KEPT = 64  # draws of β; means and probabilities are computed from all of them first
 _KEPT_SCALARS = 256
+_SHARE_WITH_SIGNAL = 1 / 8  # with many shards, a few that pass by chance are no evidence
 
 
-class _Lesson(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Shards(Problem):
+    """One problem. `load(k)` gives shard k, whose columns lie at `places[k]`. Any columns beyond those are padding."""
+
+    load: Callable[[int], Regression]
+    places: list[np.ndarray]
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, index: np.ndarray | slice) -> Self:
+        return self
+
+
+class _ShardEstimate(NamedTuple):
     """What a shard says of the prior."""
 
     has_signal: np.ndarray
     parameters: dict[str, np.ndarray]
     covariance: np.ndarray
-    theta: np.ndarray | None
+    theta_draws: np.ndarray | None
     explained: np.ndarray
 
 
@@ -45,16 +62,7 @@ class _Effects(NamedTuple):
     signs: tuple[np.ndarray, np.ndarray]
     t: np.ndarray
     d: np.ndarray
-    beta: np.ndarray | None
-
-
-class _Status(NamedTuple):
-    converged: np.ndarray
-    steps: np.ndarray
-    sigma2: np.ndarray | None
-    r_hat: np.ndarray | None
-    effective_size: np.ndarray | None
-    explained: np.ndarray
+    beta_draws: np.ndarray | None
 
 
 def _evenly(values: np.ndarray, count: int) -> np.ndarray:
@@ -66,97 +74,118 @@ def _explained(fit: Posterior) -> np.ndarray:
     return _evenly(fit.explained.value, _KEPT_SCALARS)
 
 
-def _lesson(fit: Posterior) -> _Lesson:
-    noise = 1 + (0 if fit.draws is None else 1 / fit.draws.effective_size[0])
-    theta = fit.draws and _evenly(fit.draws.theta, _KEPT_SCALARS)
-    return _Lesson(fit.has_signal[0], fit.parameters, fit.covariance.value * noise, theta, _explained(fit))
+def _estimate(fit: Posterior) -> _ShardEstimate:
+    covariance, theta = fit.covariance.value, None
+    if isinstance(fit, SampledPosterior):
+        covariance = covariance * (1 + 1 / fit.effective_size[0])
+        theta = _evenly(fit.theta_draws, _KEPT_SCALARS)
+    return _ShardEstimate(fit.has_signal[0], fit.parameters, covariance, theta, _explained(fit))
 
 
-def _findings(fit: Posterior) -> tuple[_Effects, _Status]:
+def _findings(fit: Posterior) -> tuple[_Effects, dict[str, Any]]:
+    """A shard's effects, and its scalars by name."""
     _, t, d, _ = fit.marginals.value
-    beta = r_hat = size = None
-    if fit.draws is not None:
-        t, beta = (_evenly(values, _KEPT).astype(np.float32) for values in (t, fit.draws.beta))
-        r_hat, size = fit.draws.r_hat, fit.draws.effective_size
-    status = _Status(fit.converged, fit.steps, fit.sigma2, r_hat, size, _explained(fit))
-    return _Effects(fit.moments.value, fit.signs.value, t, d, beta), status
+    beta = None
+    if isinstance(fit, SampledPosterior):
+        t, beta = (_evenly(values, _KEPT).astype(np.float32) for values in (t, fit.beta_draws))
+    scalars = {"status": fit.status, "steps": fit.steps, "sigma2": fit.sigma2, "explained": _explained(fit)}
+    return _Effects(fit.moments.value, fit.signs.value, t, d, beta), scalars | fit.diagnostics
 
 
 def _stacked(trees: list) -> Any:
     return jax.tree.map(lambda *each: np.stack(each), *trees)
 
 
-def _consensus(lessons: list[_Lesson]) -> _Lesson:
+def _consensus(estimates: list[_ShardEstimate]) -> _ShardEstimate:
     # Without signal a shard's estimate is arbitrary, so it has no say while others have some.
-    heard = [lesson for lesson in lessons if lesson.has_signal] or lessons
+    heard = [estimate for estimate in estimates if estimate.has_signal] or estimates
     mean = jax.tree.map(lambda each: each.mean(axis=0), _stacked(heard))
     return mean._replace(
-        # With many shards, one that passes by chance is no evidence.
-        has_signal=np.mean([lesson.has_signal for lesson in lessons]) > 1 / 8,
+        has_signal=np.mean([estimate.has_signal for estimate in estimates]) > _SHARE_WITH_SIGNAL,
         covariance=mean.covariance / len(heard),
-        explained=sum(lesson.explained for lesson in lessons),
+        explained=sum(estimate.explained for estimate in estimates),
     )
 
 
-def _joined(findings: Iterator[tuple[_Effects, _Status]], places: list[np.ndarray]) -> tuple[_Effects, Any]:
-    p, statuses = sum(map(len, places)), []
+def _joined(findings: Iterator[tuple[_Effects, dict]], places: list[np.ndarray]) -> tuple[_Effects, dict]:
+    p, scalars = sum(map(len, places)), []
     whole: Any = None
-    for own, (effects, status) in zip(places, findings, strict=True):
+    for own, (effects, own_scalars) in zip(places, findings, strict=True):
         whole = whole or jax.tree.map(lambda x: np.zeros((*x.shape[:-1], p), x.dtype), effects)
         for target, values in zip(jax.tree.leaves(whole), jax.tree.leaves(effects), strict=True):
             target[..., own] = values[..., : len(own)]
-        statuses.append(status)
-    return whole, _stacked(statuses)
+        scalars.append(own_scalars)
+    return whole, _stacked(scalars)
 
 
-def fit_shards(
-    load: Callable[[int], Regression], places: list[np.ndarray], method: str, spec: PriorSpec, options: Options
-) -> Posterior:
-    """`load(k)` gives shard k, whose columns lie at `places[k]` in the whole. Any columns beyond those are padding."""
-    method, shards = "gibbs" if method == "auto" else method, range(len(places))
+def _posterior(spec: PriorSpec, agreed: _ShardEstimate, effects: _Effects, scalars: dict) -> Posterior:
+    sigma2, count = scalars["sigma2"][0], effects.t.shape[1]
+    each_draw = {name: np.repeat(value[:, None], count, axis=1) for name, value in agreed.parameters.items()}
+    noise_precision = np.full((1, count), 1.0 if effects.beta_draws is None else 1 / sigma2[0])
+    members: dict[str, Any] = {
+        "spec": spec,
+        "parameters": agreed.parameters,
+        "sigma2": sigma2,
+        "status": scalars["status"].max(axis=0),
+        "steps": scalars["steps"].max(axis=0),
+        "log_likelihood": None,
+        "has_signal": np.array([agreed.has_signal]),
+        "marginals": Lazy.of(Marginals(each_draw, effects.t, effects.d, noise_precision)),
+        "moments": Lazy.of(effects.moments),
+        "signs": Lazy.of(effects.signs),
+        "covariance": Lazy.of(agreed.covariance),
+        "loadings": Lazy.of(np.zeros((1, 0, effects.t.shape[-1]))),
+        "explained": Lazy.of(agreed.explained),
+    }
+    if effects.beta_draws is None or agreed.theta_draws is None:
+        return IndependentPosterior(**members)
+    return SampledPosterior(
+        **members,
+        beta_draws=effects.beta_draws,
+        theta_draws=agreed.theta_draws,
+        sigma2_draws=np.tile(sigma2, (1, count)),
+        noise_freedom=np.array([np.inf]),
+        r_hat=scalars["r_hat"].max(axis=0),
+        effective_size=scalars["effective_size"].min(axis=0),
+    )
 
-    def over(numbers: range, spec: PriorSpec, options: Options, keep: Callable, label: str) -> Any:
+
+@dataclasses.dataclass(frozen=True)
+class OverShards(Method[Shards]):
+    inner: Method[Regression]
+    merit = "the LD is streamed in shards, which share one prior"
+    IS_IMPLIED = True
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.inner.name
+
+    @property
+    def is_plugin(self) -> bool:
+        return self.inner.is_plugin
+
+    def _over(self, problem: Shards, numbers: range, spec: PriorSpec, options: Options, keep: Callable, label: str) -> Any:
         def run(k: int) -> Any:
-            kept = keep(method_named(method)(load(k), spec, options._replace(progress=False)))
-            gc.collect()  # a posterior refers to itself, and would hold on to its LD and draws
+            kept = keep(self.inner.run(problem.load(k), spec, options._replace(progress=False)))
+            gc.collect()  # lazy values refer to each other, and would hold on to the shard's LD and draws
             return kept
 
         return progress_bar(options.progress, one_per_device(run, numbers), total=len(numbers), desc=label)
 
-    agreed, prior = None, spec.prior
-    if spec.free:
-        learning = options._replace(max_sweeps=options.max_sweeps or _LEARNING_SWEEPS)
-        (first,) = over(shards[:1], spec, learning, _lesson, "finding a start")
-        start = spec.with_start(rows(first.parameters, 0))  # which also gives every shard one grid
-        agreed = _consensus([first, *over(shards[1:], start, learning, _lesson, "learning the prior")])
-        prior = prior.replace(**rows(agreed.parameters, 0))
-    held = PriorSpec.of(prior, fixed=True)
-    effects, status = _joined(over(shards, held, options, _findings, "finding the posterior"), places)
-    if agreed is None:
-        nothing = np.zeros((1, 0, 0)), np.zeros((1, _KEPT_SCALARS, 0))
-        agreed = _Lesson(np.array(True), rows(prior.parameters(), None), *nothing, status.explained.sum(axis=0))
-
-    sigma2, draws, count = status.sigma2[0], None, effects.t.shape[1]
-    if effects.beta is not None and agreed.theta is not None:
-        worst = status.r_hat.max(axis=0), status.effective_size.min(axis=0)
-        draws = Draws(effects.beta, agreed.theta, np.tile(sigma2, (1, count)), *worst)
-    each_draw = {name: np.repeat(value[:, None], count, axis=1) for name, value in agreed.parameters.items()}
-    noise_precision = np.full((1, count), 1 / sigma2[0] if draws else 1.0)
-    return Posterior(
-        method,
-        dataclasses.replace(spec, prior=prior),
-        agreed.parameters,
-        sigma2=sigma2,
-        converged=status.converged.all(axis=0),
-        steps=status.steps.max(axis=0),
-        log_likelihood=None,
-        has_signal=np.array([agreed.has_signal]),
-        marginals=Lazy.of(Marginals(each_draw, effects.t, effects.d, noise_precision)),
-        covariance=Lazy.of(agreed.covariance),
-        loadings=Lazy.of(np.zeros((1, 0, effects.t.shape[-1]))),
-        explained=Lazy.of(agreed.explained),
-        draws=draws,
-        reason=f"the LD is streamed in {len(shards)} shards, which share one prior",
-        moments=Lazy.of(effects.moments),
-        signs=Lazy.of(effects.signs),
-    )
+    def run(self, problem: Shards, spec: PriorSpec, options: Options) -> Posterior:
+        shards, agreed, prior = range(len(problem.places)), None, spec.prior
+        if spec.free:
+            learning = options._replace(max_sweeps=options.max_sweeps or _LEARNING_SWEEPS)
+            (first,) = self._over(problem, shards[:1], spec, learning, _estimate, "finding a start")
+            start = spec.with_start(rows(first.parameters, 0))  # which also gives every shard one grid
+            others = self._over(problem, shards[1:], start, learning, _estimate, "learning the prior")
+            agreed = _consensus([first, *others])
+            prior = prior.replace(**rows(agreed.parameters, 0))
+        held = PriorSpec.of(prior, fixed=True)
+        findings = self._over(problem, shards, held, options, _findings, "finding the posterior")
+        effects, scalars = _joined(findings, problem.places)
+        if agreed is None:
+            covariance, theta = np.zeros((1, 0, 0)), np.zeros((1, _KEPT_SCALARS, 0))
+            explained = scalars["explained"].sum(axis=0)
+            agreed = _ShardEstimate(np.array(True), rows(prior.parameters(), None), covariance, theta, explained)
+        return _posterior(dataclasses.replace(spec, prior=prior), agreed, effects, scalars)

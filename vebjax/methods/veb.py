@@ -1,50 +1,111 @@
-"""The fields of the variational empirical Bayes estimator (11), and what they leave out."""
+"""Variational empirical Bayes: the main paper's estimator (arXiv 2601.16842, equation (11)).
 
+Where columns are nearly orthogonal, the mean-field bound on the likelihood splits into one term a column, and
+θ̂ = argmax Σⱼ F(θ; xⱼᵀy/σ², ‖xⱼ‖²/σ²). This ignores what the other columns add to each field.
+"""
+
+import dataclasses
 from typing import NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 
-from vebjax.estimation.likelihood import Fields
-from vebjax.model.design import Coupling
-from vebjax.model.operators import Response
-from vebjax.numerics.arrays import Array, cast, float_type
+from vebjax.estimation.likelihood import Fields, objective
+from vebjax.methods.base import Method, Objection, Options
+from vebjax.methods.exact import solve_all
+from vebjax.methods.interference import Interference, relative_interference, rough_moments
+from vebjax.methods.plugin import PluginFit
+from vebjax.model.regression import Regression
+from vebjax.numerics.arrays import Array, rows
+from vebjax.posterior.base import Posterior
+from vebjax.posterior.uncertainty import Estimates
+from vebjax.priors.spec import PriorSpec
 
-
-def summarize(X: Array, y: Array) -> tuple[Array, Response]:
-    X, y = cast((X, y), float_type(X, y))
-    if X.ndim != 2 or y.shape != X.shape[:1]:
-        raise ValueError(f"X must be (n, p) and y (n,), got {X.shape} and {y.shape}: for many use vmap or vb.batch")
-    return X, Response(y @ X, y @ y, jnp.asarray(len(y), X.dtype))
-
-
-def fields(X: Array, y: Array, sigma2: Array) -> tuple[Array, Array]:
-    """(t, d) = (Xᵀy, diag XᵀX)/σ², equation (3), for `vb.estimate`."""
-    X, response = summarize(X, y)
-    return response.xty / sigma2, jnp.sum(X * X, axis=0) / sigma2
-
-
-def marginal_fields(X: Array, response: Response, sigma2: Array | None) -> Fields:
-    """Equation (3), with y's variance in place of a σ² that is unknown."""
-    noise = response.yty / response.n if sigma2 is None else sigma2
-    return Fields.of(response.xty / noise, jnp.sum(X * X, axis=0) / noise)
+# The variance that other columns may add to a field, over its own noise's: on average, and at worst.
+_MEAN_INTERFERENCE, _WORST_INTERFERENCE = 0.2, 1.0
+_OVERLAP = 0.5  # one column's squared correlations with all the others, summed
+_BIAS = 0.4  # standard errors, which leaves a 95% interval covering 93%
+_NOISE_FREEDOM = 60  # from which σ² may be taken as known: a 95% interval is then 2% too short
+_BIASED = "veb would be biased"
 
 
-class Interference(NamedTuple):
-    """The mean and variance of the term that the other coefficients add to each field."""
+class _Bias(NamedTuple):
+    """The predicted bias, in each parameter and as a distance in standard errors, and the mean of ωᵢ/dᵢ."""
 
-    shift: Array
-    variance: Array
+    parameters: dict[str, np.ndarray]
+    distance: np.ndarray
+    interference: np.ndarray
 
-    @classmethod
-    def of(cls, coupling: Coupling, sigma2: Array, mean: Array, variance: Array) -> "Interference":
-        """For coefficients with the given mean and variance."""
-        return cls(mean * coupling.total / sigma2, variance * coupling.square / sigma2**2)
+
+def _fields_are_clean(problem: Regression, sigma2: np.ndarray) -> np.ndarray:
+    """Whether the term that is ignored is small beside each field's own noise."""
+    mean = relative_interference(problem, sigma2, np.mean).second_moment
+    worst = relative_interference(problem, sigma2, np.max).second_moment
+    overlap = problem.design.coupling.correlation_square.max()
+    return (mean <= _MEAN_INTERFERENCE) & (worst <= _WORST_INTERFERENCE) & (overlap <= _OVERLAP)
+
+
+def _objective(spec: PriorSpec, fields: Fields) -> Array:
+    return objective(spec.prior, fields)
+
+
+def _predicted_bias(problem: Regression, posterior: Posterior) -> _Bias:
+    """How far θ̂ moves when the ignored term is treated as noise."""
+    spec, sigma2 = posterior.spec, np.asarray(posterior.sigma2)
+    relative = relative_interference(problem, sigma2, np.mean)
+    unmoved = {name: np.zeros_like(posterior.parameters[name]) for name in spec.free}
+    bias = _Bias(unmoved, np.zeros(len(posterior)), relative.second_moment)
+    # No prior can be moved further than this, so most problems in the paper's regime need no second fit.
+    bound = np.sqrt(problem.design.p) * (relative.second_moment + np.abs(relative.shift))
+    doubtful = np.flatnonzero((bound > _BIAS) & bool(spec.free))
+    if len(doubtful):
+        coupling = problem.design.coupling
+        each = rows((sigma2, *rough_moments(problem, sigma2)), (doubtful, None))
+        term = Interference.of(coupling.total, coupling.square, *each)
+        fields = term.removed_from(*problem[doubtful].fields(sigma2[doubtful]))
+        first, corrected = rows(posterior.parameters, doubtful), solve_all(spec, *fields)
+        loss = corrected.objective - Estimates(spec, first, *fields).evaluate(_objective)
+        bias.distance[doubtful] = np.sqrt(2 * np.maximum(loss, 0))
+        for name, values in bias.parameters.items():
+            values[doubtful] = first[name] - corrected.parameters[name]
+    return bias
+
+
+@dataclasses.dataclass(frozen=True)
+class Veb(Method[Regression]):
+    as_published: bool = True
+    name = "veb"
+    merit = "the columns are nearly orthogonal at this strength of signal, so the paper's theory holds"
 
     @property
-    def second_moment(self) -> Array:
-        return self.variance + self.shift**2
+    def is_plugin(self) -> bool:
+        return self.as_published
 
-    def removed_from(self, t: Array, d: Array) -> tuple[Array, Array]:
-        """Fields that treat the term as further noise. Their maximum has no first-order bias."""
-        share = d / (d + self.variance + (d == 0))
-        return (t - self.shift) * share, d * share
+    def run(self, problem: Regression, spec: PriorSpec, options: Options) -> Posterior:
+        fit = PluginFit.of(problem, spec, options)
+        return fit.of_maximiser(solve_all(spec, *fit.fields), has_profile=True)
+
+    def objection(self, problem: Regression) -> Objection:
+        sigma2, p = problem.sigma2, problem.design.p
+        if sigma2 is None:
+            if problem.n <= p + max(p, _NOISE_FREEDOM):
+                return Objection.to_all(problem, "veb needs more rows")
+            sigma2 = problem.least_squares_variance()
+        return Objection(~_fields_are_clean(problem, sigma2), _BIASED)
+
+    def objection_after(self, problem: Regression, posterior: Posterior) -> Objection:
+        is_unbiased = _predicted_bias(problem, posterior).distance <= _BIAS
+        return Objection(~(posterior.converged & is_unbiased), _BIASED)
+
+    def caveat(self, problem: Regression, posterior: Posterior) -> str | None:
+        bias = _predicted_bias(problem, posterior)
+        outside = ~_fields_are_clean(problem, np.asarray(posterior.sigma2)) | (bias.distance > _BIAS)
+        if not outside.any():
+            return None
+        worst = np.argmax(np.where(outside, bias.distance, -1))
+        which = f" for {outside.sum()} of {len(problem)} responses" if len(problem) > 1 else ""
+        each = [f"{name} {np.array2string(v[worst], precision=3, threshold=6)}" for name, v in bias.parameters.items()]
+        return (
+            f"veb is outside its regime{which}: the other columns add {bias.interference[worst]:.2g} times a field's "
+            f"own noise variance, and the predicted bias is {bias.distance[worst]:.2g} standard errors "
+            f"({', '.join(each)}). method='auto' picks one that is right."
+        )

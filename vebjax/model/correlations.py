@@ -6,9 +6,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-Strips = Callable[[], Iterable[tuple[int, int, np.ndarray]]]  # pieces of XᵀX: first row, first column, entries
 _ALL_PAIRS = 1024  # columns, up to which every pair is worth saving: 8 MB at most
 _STRONG = 0.5  # beyond that, the least |r| that is saved, which is the default purity of a set
+
+
+class Strip(NamedTuple):
+    """A rectangle of XᵀX, with its first row and first column."""
+
+    top: int
+    left: int
+    entries: np.ndarray
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.top, self.top + self.entries.shape[0])
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.left, self.left + self.entries.shape[1])
 
 
 class Correlations(NamedTuple):
@@ -45,7 +60,7 @@ class Correlations(NamedTuple):
 class LiveCorrelations:
     """Correlations that are read from the design when they are asked for."""
 
-    strips: Strips
+    strips: Callable[[], Iterable[Strip]]
     inverse_norms: np.ndarray
 
     def table(self, wanted: np.ndarray, floor: float | None = None) -> Correlations:
@@ -53,10 +68,10 @@ class LiveCorrelations:
         if floor is None:
             floor = 0.0 if wanted.sum() <= _ALL_PAIRS else _STRONG
         counts, columns, values = np.zeros(len(wanted), int), [], []
-        for top, left, entries in self.strips():
-            down = top + np.flatnonzero(wanted[top : top + entries.shape[0]])
-            across = left + np.flatnonzero(wanted[left : left + entries.shape[1]])
-            strength = np.abs(entries[np.ix_(down - top, across - left)])
+        for strip in self.strips():
+            down = strip.top + np.flatnonzero(wanted[strip.rows])
+            across = strip.left + np.flatnonzero(wanted[strip.columns])
+            strength = np.abs(strip.entries[np.ix_(down - strip.top, across - strip.left)])
             strength = strength * self.inverse_norms[down, None] * self.inverse_norms[across]
             is_kept = strength >= floor
             counts[down] = is_kept.sum(axis=1)

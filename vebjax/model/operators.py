@@ -180,11 +180,16 @@ class Columns(Operator):
         return Swept(new.ravel()[:size], image, others.ravel()[:size])
 
 
+def is_wide(n: int, p: int) -> bool:
+    """Whether sweeps are faster on X than on XᵀX, which then no longer fits a cache and is several times the larger."""
+    return p > max(3 * n, 1500)
+
+
 def operator_of(X: Array) -> Operator:
     """The smaller form of a design that may be traced."""
     n, p = X.shape
     diagonal = jnp.sum(X * X, axis=0)
-    if p <= 2 * n:
+    if not is_wide(n, p):
         return Gram(X.T @ X, diagonal)
     blocks = jnp.pad(X.T, ((0, -p % BLOCK), (0, 0))).reshape(-1, BLOCK, n)
     return Columns(blocks, jax.vmap(lambda block: block @ block.T)(blocks), diagonal)

@@ -1,17 +1,20 @@
-"""A batch of regression problems on one design, and the covariates that were projected out of them."""
+"""A batch of regression problems on one design."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Self
 
 import numpy as np
 
 from vebjax.model.design import Design
 from vebjax.model.operators import Response
+from vebjax.model.problem import Problem
 
 
 @dataclass(frozen=True)
-class Regression:
+class Regression(Problem):
+    """Gaussian responses, by their sufficient statistics."""
+
     design: Design
     xty: np.ndarray  # (responses, p)
     yty: np.ndarray
@@ -23,11 +26,11 @@ class Regression:
     def __len__(self) -> int:
         return len(self.yty)
 
-    def __getitem__(self, index: Any) -> "Regression":
+    def __getitem__(self, index: np.ndarray | slice) -> Self:
         sigma2 = None if self.sigma2 is None else self.sigma2[index]
         return replace(self, xty=self.xty[index], yty=self.yty[index], sigma2=sigma2, streams=self.streams[index])
 
-    def rescaled(self, scale: np.ndarray) -> "Regression":
+    def rescaled(self, scale: np.ndarray) -> Self:
         """The problems for β·scale."""
         return self if (scale == 1).all() else replace(self, design=self.design.rescaled(scale), xty=self.xty / scale)
 
@@ -69,38 +72,3 @@ class Regression:
 
     def null_log_likelihood(self, sigma2: np.ndarray | None = None) -> np.ndarray:
         return self.responses.null_log_likelihood(self.null_variance if sigma2 is None else sigma2, np.log)
-
-
-class Covariates(NamedTuple):
-    """Least squares on the covariates Z, the intercept's column first: all that prediction needs of them."""
-
-    on_y: np.ndarray  # (responses, m)
-    on_X: np.ndarray  # (m, p)
-    root: np.ndarray  # (m, rank); root·rootᵀ is a generalised inverse of ZᵀZ
-
-
-def project_out(
-    Z: np.ndarray, X: np.ndarray, Y: np.ndarray, intercept: bool
-) -> tuple[np.ndarray, np.ndarray, Covariates]:
-    """The residuals of X and of the rows of Y on Z. Those left with rounding error alone become exactly zero."""
-    # Centring and scaling first keeps the rank decision free of the covariates' units and offsets.
-    mixing = np.eye(Z.shape[1])
-    if intercept:
-        mixing[0, 1:] = -Z[:, 1:].mean(axis=0)
-    norms = np.linalg.norm(Z @ mixing, axis=0)
-    mixing /= np.where(norms > 1e-13 * np.linalg.norm(Z, axis=0), norms, np.inf)
-    basis, values, right = np.linalg.svd(Z @ mixing, full_matrices=False)
-    kept = values > 1e-10
-    basis, root = basis[:, kept], mixing @ right[kept].T / values[kept]
-
-    def residuals(A: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        along = basis.T @ A
-        if not kept.any():
-            return A, root @ along
-        rest = basis * -along if len(along) == 1 else basis @ -along
-        rest += A
-        rest[:, np.einsum("ij,ij->j", rest, rest) <= 1e-24 * np.sum(along**2, axis=0)] = 0
-        return rest, root @ along
-
-    (X, on_X), (Y, on_y) = residuals(X), residuals(Y.T)
-    return X, Y.T, Covariates(on_y.T, on_X, root)

@@ -32,13 +32,19 @@ class Spectrum:
         outside = 1 - squares.sum(1)
         return cls(vectors, values, squares, outside * (outside > 100 * jnp.finfo(values.dtype).eps))
 
+    def diagonals(self, c: Array) -> tuple[Array, Array]:
+        """Of M = (I + cXᵀX)⁻¹ and of XᵀXM, in NumPy or in JAX as the spectrum is."""
+        shares = 1 / (1 + c * self.values)
+        both = shares.__array_namespace__().stack([shares, shares * self.values])
+        inside, gram_diagonal = both @ self.squares.T
+        return inside + self.outside, gram_diagonal
+
     def resolve(self, c: Array, xty: Array, mu: Array) -> Resolved:
         shares = 1 / (1 + c * self.values)
         along_y, along_mu = jnp.stack([xty, mu]) @ self.vectors
         pulled = self.values * along_mu
         solved, product = jnp.stack([shares * (along_y - pulled), pulled]) @ self.vectors.T
-        inside, gram_diagonal = jnp.stack([shares, shares * self.values]) @ self.squares.T
-        return Resolved(solved, inside + self.outside, gram_diagonal, product)
+        return Resolved(solved, *self.diagonals(c), product)
 
 
 @pytree

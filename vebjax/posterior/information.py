@@ -1,5 +1,7 @@
 """The uncertainty of θ̂ in one problem: information, the sandwich, and likelihood-ratio intervals."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -10,48 +12,90 @@ from vebjax.estimation.likelihood import Fields, derivatives, objective, score_p
 from vebjax.estimation.solver import maximize_in_box, position
 from vebjax.numerics.arrays import Array, divide
 from vebjax.numerics.linalg import inverse, is_positive_definite
+from vebjax.priors.base import Prior
 from vebjax.priors.field_summary import FieldSummary
-from vebjax.priors.grids import Grid
 from vebjax.priors.spec import Coordinates, PriorSpec
 
 _FAR = 25.0  # in the solver's coordinates: an interval that gets this far is unbounded
+_MOST_PROBES = 40  # for one end of an interval
+_SECANT_PROBES = 4  # after which a guess gives way to bisection, or to doubling
+_ROOT_TOLERANCE, _BRACKET_TOLERANCE = 1e-3, 1e-4  # relative, and far below an interval's own uncertainty
+_STIFFNESS = 0.01  # information on a parameter's own scale: a standard error of ten times its size
+
+
+def _at_theta(spec: PriorSpec, theta: Array) -> Prior:
+    return spec.prior.with_theta(theta, spec.fixed)
 
 
 def score_covariance(spec: PriorSpec, fields: Fields) -> Array:
     """S = Σᵢ ∇Fᵢ ∇Fᵢᵀ in the natural parameters."""
-    prior = spec.prior
-    return score_products(lambda theta: prior.with_theta(theta, spec.fixed), prior.theta(spec.fixed), fields)
+    return score_products(lambda theta: _at_theta(spec, theta), spec.prior.theta(spec.fixed), fields)
+
+
+def _weights_information(weights: Array, spec: PriorSpec, fields: Fields) -> Array:
+    """For weights the Hessian equals S. Those of zero are held there, the last by holding the sum of the rest."""
+    size = fields.counts.sum()
+    held = jnp.where(weights > 1e-9, 0, 1e9 * size)
+    return jnp.minimum(score_covariance(spec, fields), held.max() + size**2) + jnp.diag(held[:-1]) + held[-1]
 
 
 def observed_information(spec: PriorSpec, fields: Fields) -> Array:
     """−Σᵢ ∇²Fᵢ at fixed fields. On the boundary that may be indefinite, and S stands in for it."""
-    prior = spec.prior
-    if isinstance(prior, Grid):
-        # The two are equal here. Weights of zero are held there, the last by holding the sum of the rest.
-        held = jnp.where(prior.weights > 1e-9, 0, 1e9 * fields.counts.sum())
-        return (
-            jnp.minimum(score_covariance(spec, fields), held.max() + fields.counts.sum() ** 2)
-            + jnp.diag(held[:-1])
-            + held[-1]
-        )
-    hessian = derivatives(lambda theta: prior.with_theta(theta, spec.fixed), prior.theta(spec.fixed), fields)[2]
+    if (mixture := spec.prior.fixed_components) is not None:
+        return _weights_information(mixture.weights, spec, fields)
+    _, _, hessian = derivatives(lambda theta: _at_theta(spec, theta), spec.prior.theta(spec.fixed), fields)
     return lax.cond(is_positive_definite(-hessian), lambda: -hessian, lambda: score_covariance(spec, fields))
 
 
 def direct_response(spec: PriorSpec, fields: Fields) -> LinearResponse:
     """For fields that do not move with θ."""
-    prior = spec.prior
-    of_means = jax.jacfwd(lambda theta: prior.with_theta(theta, spec.fixed).tilt(*fields[:2]).mean)(
-        prior.theta(spec.fixed)
-    )
+
+    def means(theta: Array) -> Array:
+        return _at_theta(spec, theta).tilt(fields.t, fields.d).mean
+
+    of_means = jax.jacfwd(means)(spec.prior.theta(spec.fixed))
     return LinearResponse(observed_information(spec, fields), of_means.T, jnp.zeros_like(of_means[0]))
 
 
 def expected_response(spec: PriorSpec, fields: Fields) -> LinearResponse:
-    """V and J in place of their observed forms, as in equation (27)."""
+    """V and J in place of their observed forms, as in the paper's equation (27)."""
     members, levels = precision_groups(fields.d)
     each = lax.map(lambda level: expectations(spec.prior, level, spec.fixed), levels)
     return LinearResponse(jnp.tensordot(members.sum(1), each.V, 1), each.J.T @ members, jnp.zeros_like(each.J[0]))
+
+
+def stiffened(spec: PriorSpec, fields: Fields, information: Array) -> Array:
+    """Add a trace of information on each parameter's own scale, so that a singular matrix gives finite intervals."""
+    theta = spec.prior.theta(spec.fixed)
+    size = abs(theta) + jnp.where(spec.where(lambda c: c.has_units), FieldSummary(*fields).error, 1)
+    return information + jnp.diag(jnp.pad(divide(_STIFFNESS, size**2), (0, len(information) - len(theta))))
+
+
+class _Bracket(NamedTuple):
+    """The search for one end of an interval. Distances are from the maximum."""
+
+    distance: Array  # to try next
+    inner: Array  # the farthest known to be inside
+    outer: Array  # the nearest known to be outside
+    x: Array  # the constrained maximum at `inner`
+    is_done: Array
+    probes: Array
+
+
+def _narrowed(bracket: _Bracket, x: Array, reached: Array, root: Array, limit: Array) -> _Bracket:
+    """After a probe found the constrained maximum x, where the signed root of the likelihood ratio is `reached`."""
+    inside = reached < root
+    inner = jnp.where(inside, bracket.distance, bracket.inner)
+    outer = jnp.where(inside, bracket.outer, bracket.distance)
+    is_close = abs(reached / root - 1) < _ROOT_TOLERANCE
+    is_open, is_early = jnp.isinf(outer), bracket.probes < _SECANT_PROBES
+    # The root of the likelihood ratio is nearly proportional to the distance.
+    secant = jnp.minimum(bracket.distance * jnp.clip(root / reached, 1 / 4, 4), limit)
+    is_trusted = is_close | ((secant > inner) & (secant < outer) & (is_early | is_open))
+    guess = jnp.where(is_trusted, secant, (inner + outer) / 2)
+    guess = jnp.where(~is_close & is_open & ~is_early, 2 * bracket.distance, guess)
+    is_done = is_close | (inner >= limit) | (outer - inner < _BRACKET_TOLERANCE * inner)
+    return _Bracket(jnp.minimum(guess, limit), inner, outer, jnp.where(inside, x, bracket.x), is_done, bracket.probes + 1)
 
 
 def profile_ends(spec: PriorSpec, fields: Fields, roots: Array) -> Array:
@@ -61,43 +105,27 @@ def profile_ends(spec: PriorSpec, fields: Fields, roots: Array) -> Array:
     best = position(coordinates, spec.prior)
     top, size = objective(spec.prior, fields), len(best)
     errors = jnp.sqrt(jnp.diagonal(inverse(score_products(coordinates.decode, best, fields))))
+    is_log = jnp.asarray(spec.where(lambda c: c.kind == "log"))
 
     def end(task: Array) -> Array:
         j, side = task % size, jnp.where(task < size, -1, 1)
-        pinned, root = jnp.arange(size) == j, roots[j]
+        pinned = jnp.arange(size) == j
         room = abs(jnp.where(side < 0, coordinates.lower[j], coordinates.upper[j]) - best[j])
-        limit = jnp.minimum(room, jnp.where(jnp.asarray(spec.where(lambda c: c.kind == "log"))[j], _FAR, jnp.inf))
+        limit = jnp.minimum(room, jnp.where(is_log[j], _FAR, jnp.inf))
 
-        def probe(state: tuple) -> tuple:
-            distance, inner, outer, x, _, steps = state
-            value = best[j] + side * distance
+        def probe(bracket: _Bracket) -> _Bracket:
+            value = best[j] + side * bracket.distance
             box = jnp.where(pinned, value, coordinates.lower), jnp.where(pinned, value, coordinates.upper)
-            found = maximize_in_box(coordinates, coordinates.away_from_edges(x, summary.least_error / 50), fields, box)
-            reached = jnp.sqrt(2 * jnp.maximum(jnp.nan_to_num(top - found.value, nan=jnp.inf), 0))
-            inside = reached < root
-            inner, outer = jnp.where(inside, distance, inner), jnp.where(inside, outer, distance)
-            guess = jnp.minimum(distance * jnp.clip(root / reached, 1 / 4, 4), limit)
-            close = abs(reached / root - 1) < 1e-3
-            guess = jnp.where(
-                close | ((guess > inner) & (guess < outer) & ((steps < 4) | jnp.isinf(outer))),
-                guess,
-                (inner + outer) / 2,
-            )
-            guess = jnp.where(~close & jnp.isinf(outer) & (steps >= 4), jnp.minimum(2 * distance, limit), guess)
-            done = close | (inner >= limit) | (outer - inner < 1e-4 * inner)
-            return jnp.minimum(guess, limit), inner, outer, jnp.where(inside, found.x, x), done, steps + 1
+            start = coordinates.away_from_edges(bracket.x, summary.least_error / 50)
+            found = maximize_in_box(coordinates, start, fields, box)
+            fall = jnp.maximum(jnp.nan_to_num(top - found.value, nan=jnp.inf), 0)
+            return _narrowed(bracket, found.x, jnp.sqrt(2 * fall), roots[j], limit)
 
-        first = jnp.minimum(jnp.where(errors[j] > 0, jnp.minimum(root * errors[j], 2 + abs(best[j])), 1), limit)
-        start = first, 0 * first, jnp.inf + first, best, False, 0
-        distance = lax.while_loop(lambda state: ~state[4] & (state[5] < 40), probe, start)[0]
+        wald = jnp.where(errors[j] > 0, jnp.minimum(roots[j] * errors[j], 2 + abs(best[j])), 1)
+        first = jnp.minimum(wald, limit)
+        start = _Bracket(first, 0 * first, jnp.inf + first, best, jnp.asarray(False), jnp.asarray(0))
+        distance = lax.while_loop(lambda state: ~state.is_done & (state.probes < _MOST_PROBES), probe, start).distance
         distance = jnp.where(distance >= limit, jnp.where(room > 2 * _FAR, jnp.inf, room), distance)
         return coordinates.decode(jnp.where(pinned, best + side * distance, best)).theta(spec.fixed)[j]
 
     return lax.map(end, jnp.arange(2 * size)).reshape(2, size)
-
-
-def stiffened(spec: PriorSpec, fields: Fields, information: Array) -> Array:
-    """Add a trace of information on each parameter's own scale, so that a singular matrix gives finite intervals."""
-    theta = spec.prior.theta(spec.fixed)
-    size = abs(theta) + jnp.where(spec.where(lambda c: c.has_units), FieldSummary(*fields).error, 1)
-    return information + jnp.diag(jnp.pad(divide(0.01, size**2), (0, len(information) - len(theta))))

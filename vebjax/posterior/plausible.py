@@ -17,18 +17,18 @@ from vebjax.estimation.likelihood import BINNED_SIZE, Fields, objective
 from vebjax.numerics.arrays import Array, choose, map_in_chunks
 from vebjax.numerics.linalg import small_cholesky
 from vebjax.priors.field_summary import FieldSummary
-from vebjax.priors.grids import Grid
+from vebjax.priors.fixed_components import FixedComponents
 from vebjax.priors.spec import PriorSpec
 
 _MOST_PARAMETERS = 6  # beyond which a thousand points no longer cover θ's posterior
 _LARGE = 4 * BINNED_SIZE  # coefficients, from which the fields are binned
-_ROUNDS = 24
+_ROUNDS = 24  # each narrows the proposal about threefold, or moves it by a few SDs
 _ENOUGH = 0.3  # the effective share of the points at which the proposal fits
 _INFLATION = 1.2  # of the proposal's spread over the posterior's
 _TIGHT = 0.1  # a posterior SD of θ on its log or logit scale, below which averaging moves no probability by 0.01
 _FLAT = 30  # times the largest observation, up to which a hyperprior is then as good as flat
-_STRIPS = 8
-_THINNING = 8  # sweeps between two draws of a grid's weights
+_STRIPS = 8  # in which the lattice is listed, so that resampling along the list spreads over two coordinates
+_WARM_UP, _THINNING = 256, 8  # sweeps before the first draw of a grid's weights, and between two
 
 
 class Plausible(NamedTuple):
@@ -52,7 +52,8 @@ class _Round(NamedTuple):
 
 def point_count(spec: PriorSpec, p: int) -> int:
     """How many points to average over, or 0 where the estimate must serve. More coefficients need fewer."""
-    if not spec.free or (p > _LARGE if isinstance(spec.prior, Grid) else len(spec.theta_names) > _MOST_PARAMETERS):
+    is_feasible = len(spec.theta_names) <= _MOST_PARAMETERS if spec.prior.IS_REGULAR else p <= _LARGE
+    if not (spec.free and is_feasible):
         return 0
     return 128 if p <= 128 else 64 if p <= 1024 else 16
 
@@ -135,26 +136,25 @@ def _by_importance(spec: PriorSpec, fields: Fields, count: int) -> Plausible:
     return Plausible(choose(is_usable, parameters, estimate.parameters()), ~is_usable | jnp.all(spread < _TIGHT))
 
 
-def _by_augmentation(prior: Grid, fields: Fields, count: int) -> Plausible:
+def _by_augmentation(spec: PriorSpec, mixture: FixedComponents, fields: Fields, count: int) -> Plausible:
     """A grid has too many weights for a lattice. Each coefficient's component and the weights are drawn in turn."""
-    even = prior.replace(weights=jnp.ones_like(prior.weights) / prior.cost)
+    even = spec.with_weights(jnp.ones_like(mixture.weights) / len(mixture.weights))
     likelihoods = even.map(lambda law, t, d: law.tilt(t, d)[1].weights[0], fields.t, fields.d)
 
     def sweep(weights: Array, key: Array) -> tuple[Array, Array]:
-        weights = prior.fixed_components.draw_weights(likelihoods * weights, key)
+        weights = mixture.draw_weights(likelihoods * weights, key)
         return weights, weights
 
     # The estimate may have emptied the spike, which a chain would be slow to refill.
-    start = (prior.weights + prior.fixed_components.concentration / prior.fixed_components.concentration.sum()) / 2
-    warm_up = 32 * _THINNING
-    path = lax.scan(sweep, start, jax.random.split(jax.random.key(0), warm_up + count * _THINNING))[1]
-    parameters = jax.vmap(lambda weights: prior.replace(weights=weights).parameters())(path[warm_up::_THINNING])
+    start = (mixture.weights + mixture.concentration / mixture.concentration.sum()) / 2
+    _, path = lax.scan(sweep, start, jax.random.split(jax.random.key(0), _WARM_UP + count * _THINNING))
+    parameters = jax.vmap(lambda weights: spec.with_weights(weights).parameters())(path[_WARM_UP::_THINNING])
     return Plausible(parameters, jnp.asarray(False))
 
 
 def plausible_priors(spec: PriorSpec, fields: Fields) -> Plausible:
     """For one problem, whose estimate `spec` holds."""
     count = point_count(spec, len(fields.t))
-    if isinstance(spec.prior, Grid):
-        return _by_augmentation(spec.prior, fields, count)
+    if (mixture := spec.prior.fixed_components) is not None:
+        return _by_augmentation(spec, mixture, fields, count)
     return _by_importance(spec, fields, count)

@@ -1,10 +1,10 @@
-"""Turn a point estimate's information into covariances, for a batch of problems."""
+"""The uncertainty of maximum-likelihood estimates of θ, for a batch of problems."""
 
 import functools
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from vebjax.estimation.fixed_point import LinearResponse
@@ -13,10 +13,25 @@ from vebjax.numerics.arrays import Array
 from vebjax.numerics.batching import run_batch
 from vebjax.numerics.linalg import inverse
 from vebjax.numerics.precision import Lazy
-from vebjax.posterior.base import Profile
 from vebjax.posterior.information import direct_response, observed_information, score_covariance, stiffened
-from vebjax.priors.grids import Grid
 from vebjax.priors.spec import PriorSpec
+
+_MOST_WIDENING = 100  # of a variance by the sandwich; more comes of a singular matrix, not of a wrong family
+
+
+class Profile(NamedTuple):
+    """Fields whose likelihood gives intervals for θ, once its curvature is divided by `inflation`."""
+
+    t: np.ndarray
+    d: np.ndarray
+    inflation: Lazy[np.ndarray]
+
+
+class Loadings(NamedTuple):
+    """θ̂'s error as k independent standard normals, and how much each moves the results."""
+
+    on_means: np.ndarray  # (problems, k, p)
+    on_share: np.ndarray  # (problems, k): on the share of variance explained
 
 
 @functools.cache
@@ -29,6 +44,7 @@ def _observed_covariance(spec: PriorSpec, fields: Fields) -> Array:
 
 
 def _covariances(spec: PriorSpec, fields: Fields, information: Array) -> tuple[Array, Array]:
+    """The inverse of the information as it is, and made finite."""
     return inverse(information), inverse(stiffened(spec, fields, information))
 
 
@@ -43,14 +59,22 @@ def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
 
 
 def widened(covariance: np.ndarray, ratio: np.ndarray) -> np.ndarray:
-    factors = np.sqrt(np.pad(ratio, ((0, 0), (0, covariance.shape[1] - ratio.shape[1])), constant_values=1))
+    """With its first variances multiplied by `ratio`, (problems, k), and its correlations kept."""
+    others = covariance.shape[1] - ratio.shape[1]
+    factors = np.sqrt(np.pad(ratio, ((0, 0), (0, others)), constant_values=1))
     return covariance * factors[:, None] * factors[:, :, None]
 
 
-def matrix_root(covariance: np.ndarray) -> np.ndarray:
-    """R with RᵀR = covariance, accurate whatever the parameters' units."""
-    scale = np.sqrt(np.maximum(_diagonal(covariance), 1e-300))
-    values, vectors = np.linalg.eigh(np.nan_to_num(covariance / scale[:, None] / scale[:, :, None]))
+def _unit_diagonal(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Matrices freed of their parameters' units, and the scales that were taken out."""
+    scale = np.sqrt(np.maximum(np.abs(_diagonal(matrices)), 1e-300))
+    return np.nan_to_num(matrices / scale[:, None] / scale[:, :, None]), scale
+
+
+def _matrix_root(covariance: np.ndarray) -> np.ndarray:
+    """R with RᵀR = covariance."""
+    correlation, scale = _unit_diagonal(covariance)
+    values, vectors = np.linalg.eigh(correlation)
     return np.sqrt(np.maximum(values, 0))[:, :, None] * vectors.swapaxes(1, 2) * scale[:, None]
 
 
@@ -67,6 +91,7 @@ class Estimates(NamedTuple):
         return run_batch(_at_estimate(function), (self.spec,), (self.parameters, self.t, self.d, *each))
 
     def observed(self) -> np.ndarray:
+        """H⁻¹, at fixed fields."""
         return self.evaluate(_observed_covariance)
 
     def sandwich(self, observed: np.ndarray) -> np.ndarray:
@@ -79,77 +104,80 @@ class Estimates(NamedTuple):
 
 
 class Uncertainty:
-    """The uncertainty of maximum-likelihood estimates, computed on demand.
+    """Covariances and loadings, each computed on demand.
 
-    `moving` gives the response through a fixed point, for fields that move with θ. `projecting` replaces the response
-    that adjusts intervals for qᵀβ.
+    Args:
+        sandwich: allow for a wrong family.
+        through_fixed_point: gives the response of fields that move with θ.
+        for_projections: gives the response that adjusts intervals for qᵀβ, in place of the one at fixed fields.
     """
 
     def __init__(
         self,
         estimates: Estimates,
         sandwich: bool,
-        moving: Callable[[], LinearResponse] | None = None,
-        projecting: Callable[[], LinearResponse] | None = None,
+        through_fixed_point: Callable[[], LinearResponse] | None = None,
+        for_projections: Callable[[], LinearResponse] | None = None,
     ) -> None:
+        prior = estimates.spec.prior
         self._estimates, self._sandwich = estimates, sandwich
         self._size = len(estimates.spec.theta_names)
-        self._is_grid = isinstance(estimates.spec.prior, Grid) and self._size > 0
-        self._moving = None if moving is None or self._is_grid else Lazy(lambda: self._repaired(moving()))
-        self._projecting = None if self._is_grid or estimates.spec.prior.coefficients else projecting
-        self._observed = Lazy(estimates.observed)
-        self._finite = Lazy(self._finite_covariance)
+        # Both responses expand about the estimate, so without regularity the fields are held.
+        self._is_regular = prior.IS_REGULAR or not self._size
+        self._through_fixed_point = through_fixed_point if self._is_regular else None
+        self._for_projections = for_projections if self._is_regular and not prior.coefficients else None
 
-    def _repaired(self, response: LinearResponse) -> LinearResponse:
+    @cached_property
+    def _observed(self) -> np.ndarray:
+        return self._estimates.observed()
+
+    @cached_property
+    def _moving(self) -> LinearResponse | None:
         """On the boundary the information may be indefinite. There the one at fixed fields stands in."""
-        information, k = response.information.copy(), self._size
-        scale = np.sqrt(np.abs(_diagonal(information)) + 1e-300)
-        bad = ~(np.linalg.eigvalsh(np.nan_to_num(information / scale[:, None] / scale[:, :, None]))[:, 0] > 0)
-        if k and bad.any():
+        if self._through_fixed_point is None:
+            return None
+        response, k = self._through_fixed_point(), self._size
+        information = np.array(response.information)
+        least_eigenvalue = np.linalg.eigvalsh(_unit_diagonal(information)[0])[:, 0]
+        if k and (bad := ~(least_eigenvalue > 0)).any():
             information[bad, :k], information[bad, :, :k] = 0, 0
             information[bad, :k, :k] = self._estimates.evaluate(observed_information)[bad]
         return response._replace(information=information)
 
-    def _finite_covariance(self) -> np.ndarray:
+    @cached_property
+    def _covariance(self) -> np.ndarray:
+        """Zero, not infinite, where there is no information."""
         if self._moving is None:
-            return self._estimates.sandwich(self._observed.value) if self._sandwich else self._observed.value
-        covariance = self._estimates.evaluate(_covariances, self._moving.value.information)[0][
-            :, : self._size, : self._size
-        ]
+            return self._estimates.sandwich(self._observed) if self._sandwich else self._observed
+        with_noise, _ = self._estimates.evaluate(_covariances, self._moving.information)
+        covariance = with_noise[:, : self._size, : self._size]
         return widened(covariance, self._estimates.sandwich_ratio()) if self._sandwich else covariance
 
     def covariance(self) -> np.ndarray:
+        """(problems, k, k)."""
         if not self._size:
             return np.zeros((len(self._estimates.t), 0, 0))
-        covariance = self._finite.value
-        return np.where(np.eye(self._size, dtype=bool) & (covariance == 0), np.inf, covariance)
+        is_uninformed = np.eye(self._size, dtype=bool) & (self._covariance == 0)
+        return np.where(is_uninformed, np.inf, self._covariance)
 
     def profile(self) -> Profile | None:
-        def inflation() -> np.ndarray:
-            return _ratio(self._finite.value, self._observed.value)
-
-        if self._is_grid or not self._size:
+        if not (self._is_regular and self._size):
             return None
-        return Profile(self._estimates.t, self._estimates.d, Lazy(inflation))
+        return Profile(self._estimates.t, self._estimates.d, Lazy(lambda: _ratio(self._covariance, self._observed)))
 
-    def effects(self, covariance: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Loadings of the estimates' error on the posterior means, and on the share of variance explained.
-
-        `covariance` is that of an estimator other than the maximiser (Theorem 4.3).
-        """
-        if not self._size and self._moving is None:
-            return np.zeros((len(self._estimates.t), 0, self._estimates.t.shape[1])), np.zeros(
-                (len(self._estimates.t), 0)
-            )
-        if self._moving is not None:
-            response = self._moving.value
-        else:
-            response = self._projecting() if self._projecting else self._estimates.evaluate(direct_response)
+    def loadings(self, covariance: np.ndarray | None = None) -> Loadings:
+        """`covariance` is that of an estimator other than the maximiser (the paper's Theorem 4.3)."""
+        response, k = self._moving, self._size
+        if response is None and not k:
+            problems, p = self._estimates.t.shape
+            return Loadings(np.zeros((problems, 0, p)), np.zeros((problems, 0)))
+        if response is None:
+            response = self._for_projections() if self._for_projections else self._estimates.evaluate(direct_response)
         if covariance is None:
-            covariance = self._estimates.evaluate(_covariances, response.information)[1]
-            if self._sandwich and self._size:
-                ratio = _ratio(self._finite.value, covariance[:, : self._size, : self._size])
-                covariance = widened(covariance, np.minimum(ratio, 100))
-        root = matrix_root(covariance)
-        of_means, of_share = jax.tree.map(np.nan_to_num, response[1:])
-        return root @ of_means, np.einsum("rij,rj->ri", root, of_share)
+            _, covariance = self._estimates.evaluate(_covariances, response.information)
+            if self._sandwich and k:
+                ratio = _ratio(self._covariance, covariance[:, :k, :k])
+                covariance = widened(covariance, np.minimum(ratio, _MOST_WIDENING))
+        root = _matrix_root(covariance)
+        on_share = np.einsum("rij,rj->ri", root, np.nan_to_num(response.of_share))
+        return Loadings(root @ np.nan_to_num(response.of_means), on_share)

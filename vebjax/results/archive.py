@@ -3,84 +3,35 @@
 import dataclasses
 import json
 import os
-import zipfile
 from typing import Any
 
 import numpy as np
 
-from vebjax.api.sparse import SparseFit
-from vebjax.api.summary import SummaryFit
 from vebjax.io.files import replacing
-from vebjax.laws.quadrature import GaussHermite, GaussLegendre
-from vebjax.model.correlations import Correlations
-from vebjax.model.regression import Covariates
 from vebjax.numerics.precision import Lazy
-from vebjax.posterior.base import Averaged, Coupled, Draws, Posterior, Profile
-from vebjax.posterior.marginals import Marginals, Moments
 from vebjax.priors.base import Prior
-from vebjax.priors.constraints import Constraint
-from vebjax.priors.families import FAMILIES
-from vebjax.priors.freed import ScaledSpikeSlab, ShiftedScaledSpikeSlab, ShiftedSpikeSlab
-from vebjax.priors.rescaled import Rescaled
 from vebjax.priors.spec import PriorSpec
 from vebjax.priors.unsaved import Unsaved
-from vebjax.results.fit import Fit, Layout
-from vebjax.results.misfit import Residuals
+from vebjax.results.migrations import MIGRATIONS, Arrays
+from vebjax.results.schema import FITS, RECORDS, VERSION
 
-VERSION = 2
-
-
-# The only classes that a file can ask for.
-_RECORDS = (
-    Fit,
-    SparseFit,
-    SummaryFit,
-    Layout,
-    Covariates,
-    Correlations,
-    Residuals,
-    Posterior,
-    Marginals,
-    Moments,
-    Averaged,
-    Coupled,
-    Draws,
-    Profile,
-    PriorSpec,
-)
-_CLASSES = {
-    kind.__name__: kind
-    for kind in (
-        *_RECORDS,
-        *FAMILIES.values(),
-        ShiftedSpikeSlab,
-        ScaledSpikeSlab,
-        ShiftedScaledSpikeSlab,
-        Rescaled,
-        Unsaved,
-        Constraint,
-        GaussLegendre,
-        GaussHermite,
-    )
-}
+_TAGS = {record.kind: tag for tag, record in RECORDS.items()}
 
 
-def _encode(value: Any, arrays: dict[int, np.ndarray]) -> Any:
-    if isinstance(value, Prior) and type(value) not in _CLASSES.values():
-        value = Unsaved(
-            tuple(value.parameters().values()),
-            tuple(value.constraints.items()),
-            value.name,  # type: ignore[arg-type]
-            value.has_null,
-        )
-    if isinstance(value, PriorSpec):
-        value = dataclasses.replace(value, optimizer=None)
+def _without_code(value: Any) -> Any:
+    if isinstance(value, Prior) and type(value) not in _TAGS:
+        parameters, constraints = tuple(value.parameters().values()), tuple(value.constraints.items())
+        return Unsaved(parameters, constraints, value.name, value.has_null)  # type: ignore[arg-type]
+    return dataclasses.replace(value, optimizer=None) if isinstance(value, PriorSpec) else value
+
+
+def _encode(value: Any, arrays: Arrays) -> Any:
+    value = _without_code(value)
     if isinstance(value, Lazy):
         return {"later": _encode(value.value, arrays)}
-    if type(value) in _CLASSES.values():
-        names = getattr(value, "_fields", None) or [field.name for field in dataclasses.fields(value)]
-        fields = value.__getstate__() if isinstance(value, Fit) else {name: getattr(value, name) for name in names}
-        return {"class": type(value).__name__, "fields": {name: _encode(item, arrays) for name, item in fields.items()}}
+    if (tag := _TAGS.get(type(value))) is not None:
+        fields = {name: _encode(getattr(value, name), arrays) for name in RECORDS[tag].fields.split()}
+        return {"class": tag, "fields": fields}
     if isinstance(value, dict):
         return {"dict": {name: _encode(item, arrays) for name, item in value.items()}}
     if isinstance(value, list | tuple):
@@ -92,20 +43,21 @@ def _encode(value: Any, arrays: dict[int, np.ndarray]) -> Any:
     return value
 
 
-def _decode(node: Any, arrays: Any, prior: Prior | None) -> Any:
+def _with_code(saved: Unsaved, prior: Prior) -> Prior:
+    if list(prior.constraints) != list(saved.constraints):
+        raise ValueError(f"the saved prior has the parameters {list(saved.constraints)}, unlike the one given")
+    return prior.replace(**saved.parameters())
+
+
+def _decode(node: Any, arrays: Arrays, prior: Prior | None) -> Any:
     def decode(item: Any) -> Any:
         return _decode(item, arrays, prior)
 
     match node:
-        case {"class": name, "fields": fields}:
-            value = _CLASSES[name](**{key: decode(item) for key, item in fields.items()})
-            if isinstance(value, Unsaved) and prior is not None:
-                if list(prior.constraints) != list(value.constraints):
-                    raise ValueError(
-                        f"the saved prior has the parameters {list(value.constraints)}, unlike the one given"
-                    )
-                return prior.replace(**value.parameters())
-            return value
+        case {"class": tag, "fields": fields}:
+            kind, names = RECORDS[tag]
+            value = kind(**{name: decode(fields[name]) for name in names.split()})
+            return _with_code(value, prior) if isinstance(value, Unsaved) and prior is not None else value
         case {"later": item}:
             return Lazy.of(decode(item))
         case {"dict": items}:
@@ -115,29 +67,29 @@ def _decode(node: Any, arrays: Any, prior: Prior | None) -> Any:
         case {"tuple": items}:
             return tuple(map(decode, items))
         case {"array": number}:
-            return arrays[f"array_{number}"]
+            return arrays[number]
     return node
 
 
-def save(fit: Fit, path: str | os.PathLike) -> None:
-    arrays: dict[int, np.ndarray] = {}
+def write_archive(kind: str, state: dict[str, Any], path: str | os.PathLike) -> None:
+    """`state` holds the fields of that kind of fit."""
+    arrays: Arrays = {}
+    fit = {"class": kind, "fields": {name: _encode(state[name], arrays) for name in FITS[kind].split()}}
     # Labels that JSON has no type for, such as dates, are kept as text.
-    manifest = json.dumps({"format": "vebjax", "version": VERSION, "fit": _encode(fit, arrays)}, default=str)
+    manifest = json.dumps({"format": "vebjax", "version": VERSION, "fit": fit}, default=str)
     with replacing(path) as (draft,), draft.open("wb") as file:
         named: dict[str, Any] = {f"array_{number}": array for number, array in arrays.items()}
         np.savez(file, manifest=np.frombuffer(manifest.encode(), np.uint8), **named)
 
 
-def load(path: str | os.PathLike, prior: Prior | None = None) -> Fit:
-    """Read a fit that `fit.save` wrote.
-
-    A file holds no code. For a family of your own, pass it as `prior` to get new quantiles, draws and plots too.
-    """
-    try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as arrays:
-            manifest = json.loads(arrays["manifest"].tobytes())
-            if manifest["version"] > VERSION:
-                raise ValueError(f"{path} has format version {manifest['version']}, which needs a newer vebjax")
-            return _decode(manifest["fit"], arrays, prior)
-    except (zipfile.BadZipFile, KeyError, TypeError, json.JSONDecodeError) as error:
-        raise ValueError(f"{path} is not a saved vebjax fit, or is damaged ({error})") from None
+def read_archive(path: str | os.PathLike, prior: Prior | None) -> tuple[str, dict[str, Any]]:
+    """The kind of fit, and its fields. `prior` supplies the code of a family that is not built in."""
+    with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as stored:
+        manifest = json.loads(stored["manifest"].tobytes())
+        if manifest["version"] > VERSION:
+            raise ValueError(f"{path} has format version {manifest['version']}, which needs a newer vebjax")
+        arrays = {number: stored[f"array_{number}"] for number in range(len(stored) - 1)}
+    fit = manifest["fit"]
+    for version in range(manifest["version"], VERSION):
+        fit = MIGRATIONS[version](fit, arrays)
+    return fit["class"], {name: _decode(fit["fields"][name], arrays, prior) for name in FITS[fit["class"]].split()}

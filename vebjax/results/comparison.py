@@ -12,8 +12,19 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+def _size(fit: Fit) -> int:
+    """How many parameters the fit uses."""
+    spec = fit.parts[0].posterior.spec
+    if spec.free and (mixture := fit.prior.fixed_components) is not None:
+        return int(np.sum(mixture.weights > 1e-8)) - 1
+    return len(spec.theta_names)
+
+
 def compare(fits: Iterable[Fit] | Mapping[str, Fit]) -> "pd.DataFrame":
     """A table of fits to the same data, best AIC first. A grid counts one parameter for each weight that it uses.
+
+    Args:
+        fits: of one problem each, by a method that has a likelihood; in a list, or by name.
 
     >>> vb.compare(vb.fit_normal_means(x, se, family) for family in (vb.Normal, vb.SpikeSlab, vb.StudentT))
     """
@@ -26,14 +37,9 @@ def compare(fits: Iterable[Fit] | Mapping[str, Fit]) -> "pd.DataFrame":
             raise ValueError(f"compare takes fits of one problem each, but {name} is a batch")
         if fit.log_likelihood is None:
             raise ValueError(f"{name} was fitted by {fit.method}, which has no likelihood: fit each with method='tap'")
-        size = (
-            np.sum(fit.prior.weights > 1e-8) - 1
-            if isinstance(fit.prior, Grid) and fit.stderr
-            else len(fit.parts[0][1].spec.theta_names)
-        )
-        table.append(
-            (fit.method, fit.converged, size, fit.log_likelihood, 2 * size - 2 * fit.log_likelihood, fit.select().sum())
-        )
+        size = _size(fit)
+        aic = 2 * size - 2 * fit.log_likelihood
+        table.append((fit.method, fit.converged, size, fit.log_likelihood, aic, fit.select().sum()))
     if len({(fit.layout.n, len(fit.coef), fit.method) for _, fit in named}) > 1:
         raise ValueError("likelihoods compare only on the same data and by the same method, and these fits differ")
     columns = ["method", "converged", "parameters", "log_likelihood", "aic", "selected"]

@@ -7,18 +7,19 @@ from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from vebjax.api.sparse import SparseFit
 from vebjax.numerics.arrays import rows
 from vebjax.numerics.precision import precision
+from vebjax.posterior.base import Posterior
 from vebjax.priors.base import Prior
-from vebjax.results.fit import Fit
-from vebjax.results.misfit import Residuals, prior_draws, simulate
+from vebjax.results.estimates import FitEstimates, Interval
+from vebjax.results.misfit import MOST_EFFECTS, prior_draws, simulate
+from vebjax.results.residuals import Residuals
 
-_SHOWN, _MOST_POINTS = 20, 5000
+_SHOWN = 20  # coefficients with their intervals
 _MAIN, _ACCENT, _FAINT = "#1f5fa8", "#d1495b", "0.6"
 
 
-def _labels(fit: Fit, columns: np.ndarray) -> list[str]:
+def _labels(fit: FitEstimates, columns: np.ndarray) -> list[str]:
     names = fit.names or range(len(fit.constant))
     return [str(names[j]).replace("$", r"\$")[:24] for j in columns]
 
@@ -77,73 +78,74 @@ def _draw_residuals(upper: Axes, lower: Axes, residuals: Residuals, response: in
     lower.set(title="Residuals against normal noise", xlabel="normal quantile", ylabel="residual, in SDs")
 
 
-def plot_fit(fit: Fit, response: int = 0) -> Figure:
-    found = [
-        (part, int(np.argmax(places == response))) for places, part in fit.parts if response >= 0 and response in places
-    ]
-    if not found:
-        raise ValueError(f"there is no fitted response {response}")
-    part, row = found[0]
-    own = (lambda result: result[response]) if fit.layout.batched else (lambda result: result)
-    _, t, d, noise_precision = rows(part.marginals.value, row)
-    prior, used, random = part.prior_of(row), np.flatnonzero(~fit.constant), np.random.default_rng(0)
-    some = used if len(used) <= _MOST_POINTS else np.sort(random.choice(used, _MOST_POINTS, replace=False))
-    coef, (low, high) = own(fit.coef), (own(end) for end in fit.coef_interval())
-    strongest = np.argsort(-np.abs(coef * fit.layout.scale) * np.sqrt(d))[:_SHOWN]
+def _locate(fit: FitEstimates, response: int) -> tuple[Posterior, int]:
+    """The posterior that holds a response, and its row there."""
+    for part in fit.parts:
+        if response >= 0 and response in part.places:
+            return part.posterior, int(np.argmax(part.places == response))
+    raise ValueError(f"there is no fitted response {response}")
 
-    residuals = None if fit.residuals is None else fit.residuals.value
-    has_residuals = residuals is not None and response < len(residuals.values)
+
+def _effect_label(fit: FitEstimates) -> str:
+    if fit.spread_exponent not in (None, 0, 1):
+        return f"effect × SD^{fit.spread_exponent:g}"
+    return "effect (of a standardised column)" if (fit.layout.scale != 1).any() else "effect"
+
+
+def _draw_shrinkage(axes: Axes, unshrunk: np.ndarray, coef: np.ndarray) -> None:
+    axes.axline((0, 0), slope=1, color=_FAINT, linewidth=1)
+    axes.plot(unshrunk, coef, ".", color=_MAIN, alpha=0.6)
+    axes.set(title="Shrinkage", xlabel="unshrunk estimate", ylabel="posterior mean")
+
+
+def _draw_strongest(axes: Axes, labels: list[str], coef: np.ndarray, ends: np.ndarray) -> None:
+    places = np.arange(len(labels))
+    axes.axvline(0, color=_FAINT, linewidth=1)
+    _draw_intervals(axes, places, coef, ends, _MAIN, "")
+    axes.set_yticks(places, labels)
+    axes.set(title="Strongest effects, with 95% intervals", xlabel="coefficient", ylim=(len(places) - 0.5, -0.5))
+
+
+def plot_fit(fit: FitEstimates, response: int = 0) -> Figure:
+    posterior, row = _locate(fit, response)
+    laws, prior = rows(posterior.marginals.value, row), posterior.prior_of(row)
+    coef, *ends = (np.atleast_2d(each)[response] for each in (fit.coef, *fit.coef_interval()))
+    strongest = np.argsort(-np.abs(coef * fit.layout.scale) * np.sqrt(laws.d))[:_SHOWN]
+    labels, used = _labels(fit, strongest), np.flatnonzero(~fit.constant)
+    has_residuals = fit.residuals is not None and response < len(fit.residuals.value.values)
+
     figure, panels = plt.subplots(2, 2 + has_residuals, figsize=(11 + 4.5 * has_residuals, 8.5))
-    (left, right), (lower_left, lower_right) = panels[:, :2]
-    labels = _labels(fit, strongest)
+    (for_prior, for_shrinkage), (for_strongest, for_quality) = panels[:, :2]
     # A layout engine would draw everything twice.
-    figure.subplots_adjust(
-        max(0.07, 0.02 + 0.009 * max(map(len, labels))) * 11 / figure.get_figwidth(),
-        0.06,
-        0.98,
-        0.96,
-        wspace=0.45,
-        hspace=0.24,
-    )
-    for axes in (left, right, lower_left):
+    margin_inches = max(0.77, 0.22 + 0.1 * max(map(len, labels)))
+    figure.subplots_adjust(margin_inches / figure.get_figwidth(), 0.06, 0.98, 0.96, wspace=0.45, hspace=0.24)
+    for axes in (for_prior, for_shrinkage, for_strongest):
         axes.ticklabel_format(scilimits=(-2, 4))
         axes.locator_params(axis="x", nbins=5)
-    simulated = simulate(part, row, fit.layout.n is None)
+
     with precision("float64"):
-        _draw_prior(left, prior, prior_draws(prior, len(used)))
-    exponent = fit.spread_exponent
-    standardized = " (of a standardised column)" * bool((fit.layout.scale != 1).any())
-    standardized = f" × SD^{exponent:g}" if exponent and exponent != 1 else standardized
-    left.set(title=f"Fitted prior: {prior.name}", xlabel="effect" + standardized)
-
+        _draw_prior(for_prior, prior, prior_draws(prior, len(used)))
+    for_prior.set(title=f"Fitted prior: {prior.name}", xlabel=_effect_label(fit))
+    some = np.random.default_rng(0).permutation(used)[:MOST_EFFECTS]
     shown = np.union1d(some, np.intersect1d(strongest, used))
-    observed = np.mean(t[:, shown] / noise_precision[:, None], axis=0) / d[shown] / fit.layout.scale[shown]
-    right.axline((0, 0), slope=1, color=_FAINT, linewidth=1)
-    right.plot(observed, coef[shown], ".", color=_MAIN, alpha=0.6)
-    right.set(title="Shrinkage", xlabel="unshrunk estimate", ylabel="posterior mean")
-
-    places = np.arange(len(strongest))
-    lower_left.axvline(0, color=_FAINT, linewidth=1)
-    _draw_intervals(lower_left, places, coef[strongest], (low[strongest], high[strongest]), _MAIN, "")
-    lower_left.set_yticks(places, labels)
-    lower_left.set(title="Strongest effects, with 95% intervals", xlabel="coefficient", ylim=(len(places) - 0.5, -0.5))
-
-    _draw_fit_quality(lower_right, simulated.observed, simulated.z)
-    if residuals is not None and has_residuals:
-        _draw_residuals(*panels[:, 2], residuals, response)
+    unshrunk = np.mean(laws.t[:, shown] / laws.noise_precision[:, None], axis=0) / laws.d[shown]
+    _draw_shrinkage(for_shrinkage, unshrunk / fit.layout.scale[shown], coef[shown])
+    _draw_strongest(for_strongest, labels, coef[strongest], np.array(ends)[:, strongest])
+    _draw_fit_quality(for_quality, *simulate(posterior, row))
+    if fit.residuals is not None and has_residuals:
+        _draw_residuals(panels[0, 2], panels[1, 2], fit.residuals.value, response)
     return figure
 
 
-def plot_selection(fit: SparseFit) -> Figure:
+def plot_selection(fit: FitEstimates, chance: np.ndarray, selected: np.ndarray, added_ends: Interval) -> Figure:
     figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.5), layout="constrained")
-    chance, selected = fit.selection_prob, fit.selected
     left.axhline(0.5, color=_FAINT, linewidth=1)
     left.scatter(np.arange(len(chance)), chance, s=np.where(selected, 24, 8), c=np.where(selected, _ACCENT, _MAIN))
     left.set(title="Selection", xlabel="column", ylabel="selection probability", ylim=(-0.03, 1.03))
 
     order = np.argsort(-chance, kind="stable")[: min(selected.sum() + 7, 2 * _SHOWN)]
     places, chosen = np.arange(len(order)), selected[order]
-    quantile, added = np.array(fit.coef_interval())[:, order], np.array(fit.added_interval())[:, order]
+    quantile, added = np.array(fit.coef_interval())[:, order], np.array(added_ends)[:, order]
     right.axvline(0, color=_FAINT, linewidth=1)
     _draw_intervals(
         right, places[chosen], fit.coef[order][chosen], quantile[:, chosen], _ACCENT, "selected: posterior quantiles"

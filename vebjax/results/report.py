@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from vebjax.priors.grids import Grid
-from vebjax.results.misfit import prior_misfit
+from vebjax.priors.base import Prior
+from vebjax.results.inference import FitInference
+from vebjax.results.misfit import misfit_lines
 
-if TYPE_CHECKING:
-    from vebjax.results.fit import Fit
-
-_STRONGEST = 10
+_STRONGEST = 10  # effects in a summary
+_LEAST_WEIGHT = 1e-3  # of a grid's, that a summary lists
 
 
 class Summary(str):
@@ -44,7 +43,7 @@ class Summary(str):
         return f"<h4>{html.escape(self.heading)}</h4><p>{lines}</p>{''.join(tables)}"
 
 
-def coefficient_table(fit: "Fit", level: float | None = None) -> pd.DataFrame:
+def coefficient_table(fit: FitInference, level: float | None = None) -> pd.DataFrame:
     columns = fit.columns()
     if level is not None:
         columns |= dict(zip(("low", "high"), fit.coef_interval(level), strict=True))
@@ -53,7 +52,8 @@ def coefficient_table(fit: "Fit", level: float | None = None) -> pd.DataFrame:
     return _by_response(fit, fit.names or range(len(fit.constant)), columns)
 
 
-def covariate_table(fit: "Fit", estimates: np.ndarray, errors: np.ndarray) -> pd.DataFrame:
+def covariate_table(fit: FitInference) -> pd.DataFrame:
+    estimates, errors = fit._unshrunk, fit._unshrunk_errors()
     count = estimates.shape[1] - fit.layout.has_intercept
     names = fit.layout.covariate_names or [f"covariate {k}" for k in range(count)]
     return _by_response(
@@ -61,7 +61,7 @@ def covariate_table(fit: "Fit", estimates: np.ndarray, errors: np.ndarray) -> pd
     )
 
 
-def _by_response(fit: "Fit", names: Iterable, columns: dict[str, np.ndarray]) -> pd.DataFrame:
+def _by_response(fit: FitInference, names: Iterable, columns: dict[str, np.ndarray]) -> pd.DataFrame:
     index = pd.Index(names, name="name", tupleize_cols=False)
     if fit.layout.batched:
         responses = pd.Index(fit.layout.response_names or range(fit.layout.count), name="response", tupleize_cols=False)
@@ -74,7 +74,16 @@ def entry_labels(name: str, value: np.ndarray) -> list[str]:
     return [name + (str(list(index)) if index else "") for index in np.ndindex(np.shape(value))]
 
 
-def _prior_table(fit: "Fit", level: float) -> pd.DataFrame:
+def _weights_table(prior: Prior, weights: pd.DataFrame) -> pd.DataFrame:
+    """Those of a grid that matter, each under its point."""
+    name = prior.ALWAYS_FIXED[0]
+    points = np.asarray(prior.parameters()[name])
+    decimals = 3 - int(np.log10(np.abs(points).max()))
+    weights = weights.set_axis(pd.Index(np.round(points, decimals), name=name))
+    return weights[weights["estimate"] > _LEAST_WEIGHT].rename(columns={"estimate": "weight"})
+
+
+def _prior_table(fit: FitInference, level: float) -> pd.DataFrame:
     prior, errors, intervals = fit.prior, fit.stderr, fit.conf_int(level)
     ends = f"{(1 - level) / 2:.1%}", f"{(1 + level) / 2:.1%}"
     pieces = []
@@ -84,17 +93,14 @@ def _prior_table(fit: "Fit", level: float) -> pd.DataFrame:
         )
         columns = {key: np.broadcast_to(column, np.shape(value)).ravel() for key, column in table.items()}
         pieces.append(pd.DataFrame(columns, entry_labels(name if name in errors else f"{name} (fixed)", value)))
-    if isinstance(prior, Grid):
-        weights = pieces[0].set_axis(
-            pd.Index(np.round(prior.grid, 3 - int(np.log10(np.abs(prior.grid).max()))), name=prior.ALWAYS_FIXED[0])
-        )
-        return weights[weights["estimate"] > 1e-3].rename(columns={"estimate": "weight"})
+    if not prior.IS_REGULAR:
+        return _weights_table(prior, pieces[0])
     return pd.concat(pieces).dropna(axis=1, how="all") if pieces else pd.DataFrame()
 
 
-def _batch_table(fit: "Fit") -> pd.DataFrame:
+def _batch_table(fit: FitInference) -> pd.DataFrame:
     parameters = fit.prior.parameters()
-    results = {name: parameters[name] for name in fit.parts[0][1].spec.free if parameters[name][0].size <= _STRONGEST}
+    results = {name: parameters[name] for name in fit.parts[0].posterior.spec.free if parameters[name][0].size <= _STRONGEST}
     results |= {} if fit.sigma2 is None else {"sigma2": fit.sigma2}
     rows = {
         label: [np.nanmean(column), np.nanstd(column), *np.nanquantile(column, [0.05, 0.5, 0.95])]
@@ -104,8 +110,8 @@ def _batch_table(fit: "Fit") -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, orient="index", columns=["mean", "sd", "5%", "50%", "95%"])
 
 
-def _status(fit: "Fit") -> list[str]:
-    lines = ["Converged." if fit.converged else "NOT CONVERGED: treat what follows with caution."]
+def _status(fit: FitInference) -> list[str]:
+    lines = ["Converged." if fit.converged else f"NOT CONVERGED ({fit.status}): treat what follows with caution."]
     if fit.r_hat is not None:
         lines[0] += f" {fit.steps} sweeps a chain, R-hat {fit.r_hat:.3f}, effective size {fit.effective_size:.0f}."
     if fit.log_likelihood is not None:
@@ -125,12 +131,12 @@ def _status(fit: "Fit") -> list[str]:
     return lines
 
 
-def summarize(fit: "Fit", level: float) -> Summary:
+def summarize(fit: FitInference, level: float) -> Summary:
     layout, p = fit.layout, len(fit.constant)
     size = f"{p} means" if layout.n is None else f"n = {layout.n:.0f}, p = {p}"
     counts: Counter = Counter()
-    for places, part in fit.parts:
-        counts[part.method, part.reason] += int(np.sum(places >= 0))
+    for part in fit.parts:
+        counts[part.method, part.reason] += int(np.sum(part.places >= 0))
     lines = [f"Method: {method}{f' for {n}' * layout.batched}, because {why}." for (method, why), n in counts.items()]
     if layout.batched:
         size += f", {layout.count} problems"
@@ -143,14 +149,11 @@ def summarize(fit: "Fit", level: float) -> Summary:
             strongest = np.lexsort((-np.abs(fit.coef), fit.lfsr.round(6)))[:_STRONGEST]
             tables["Strongest effects"] = coefficient_table(fit).iloc[strongest][list(fit.columns())]
         if np.size(fit.covariate_coef):
-            tables["Covariates"] = fit.covariate_frame()
+            tables["Covariates"] = covariate_table(fit)
     if fit.constant.any():
         first = (fit.names or range(p))[np.argmax(fit.constant)]
         lines.append(
             f"{fit.constant.sum()} columns (the first is {first!r}) {fit.LEFT_OUT[1]}: their coefficients are 0."
         )
-    misfit = prior_misfit(fit.parts, layout.n is None, layout.batched)
-    if fit.residuals is not None:
-        misfit += fit.residuals.value.complaints(layout.batched)
     tables = {name: table for name, table in tables.items() if len(table)}
-    return Summary(f"Empirical Bayes fit: {fit.prior.name} prior, {size}", lines + misfit + fit.notes, tables)
+    return Summary(f"Empirical Bayes fit: {fit.prior.name} prior, {size}", lines + misfit_lines(fit) + fit.notes, tables)

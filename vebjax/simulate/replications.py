@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from vebjax.io.validation import positive
-from vebjax.model.design import Design, GramDesign, MatrixDesign
+from vebjax.model.dense import GramDesign, MatrixDesign
+from vebjax.model.design import Design
 from vebjax.model.regression import Regression
 from vebjax.numerics.arrays import Array
 from vebjax.numerics.batching import run_batch
@@ -70,6 +71,12 @@ def replicate(
 ) -> Replications:
     """Sufficient statistics of many data sets on one design, drawn without forming X where the design allows.
 
+    Args:
+        prior: the law of the coefficients.
+        n, p, replications: the design's shape, and R, the number of data sets. `Xty` is then (p, R).
+        design: as in `study`.
+        sigma2, seed: the noise variance, and the seed of the design and of every replication.
+
     >>> *statistics, beta = vb.simulate.replicate(vb.SpikeSlab(0.5, 1.0), n=40_000, p=200, replications=1000)
     >>> fits = vb.fit_gram(*statistics, sigma2=1.0)
     """
@@ -89,7 +96,7 @@ def replicate(
 
 
 def dataset(prior: Prior, n: int, p: int, *, design: Any = None, sigma2: float = 1.0, seed: int = 0) -> Dataset:
-    """One data set in full."""
+    """One data set in full: X (n, p), y (n,) and beta (p,). The arguments are those of `replicate`."""
     prior.validate()
     random = np.random.default_rng(seed)
     X = as_design(design).matrix(random, n, p)

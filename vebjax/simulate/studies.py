@@ -11,18 +11,20 @@ import jax
 import numpy as np
 import pandas as pd
 
-from vebjax.api.regression import PriorLike, checked_spec, fit_regression
+from vebjax.api.checks import PriorLike, checked_spec
+from vebjax.api.driver import drive
 from vebjax.io import validation as check
 from vebjax.io.progress import progress_bar
-from vebjax.methods.base import Options
+from vebjax.methods.base import Method, Options
 from vebjax.methods.langevin import Langevin
-from vebjax.methods.registry import check_method
+from vebjax.methods.registry import MethodLike, methods_for
 from vebjax.model.regression import Regression
 from vebjax.numerics.devices import chunk_size
 from vebjax.numerics.precision import precision
 from vebjax.priors.base import Fixed, Prior
 from vebjax.priors.spec import Bounds, PriorSpec
-from vebjax.results.fit import Fit, Layout
+from vebjax.results.fit import Fit
+from vebjax.results.layout import Layout
 from vebjax.results.report import entry_labels
 from vebjax.simulate.bookkeeping import Columns, fingerprint, remembered, stopwatch
 from vebjax.simulate.designs import Matrix, as_design
@@ -77,7 +79,7 @@ def _truths(case: Case, spec: PriorSpec) -> dict[str, np.ndarray]:
 def _measure(
     problem: Regression,
     beta: np.ndarray,
-    method: str,
+    method: MethodLike,
     case: Case,
     spec: PriorSpec,
     measures: Sequence[str],
@@ -85,9 +87,7 @@ def _measure(
     seed: int,
 ) -> Columns:
     count, p = beta.shape
-    parts = fit_regression(
-        problem, np.arange(count), method, spec, Options(case.sandwich, seed, progress=False), check_regime=False
-    )
+    parts = drive(problem, np.arange(count), methods_for(method), spec, Options(case.sandwich, seed, progress=False))
     fit = Fit(parts, Layout(count, True, problem.n, np.ones(p), problem.design.diagonal == 0))
     columns = {"replication": problem.streams, "converged": fit.converged}
     intervals = fit.conf_int(level) if "theta" in measures else {}
@@ -134,7 +134,7 @@ def _summarize(results: pd.DataFrame, truths: dict[str, Any]) -> list[dict]:
 def study(
     priors: Prior | Case | Sequence[Prior | Case] | Mapping[str, Prior | Case],
     sizes: Sequence[tuple[int, int]] | None = None,
-    methods: str | Sequence[str] = "veb",
+    methods: MethodLike | Sequence[MethodLike] = "veb",
     *,
     replications: int = 400,
     design: Any = None,
@@ -154,10 +154,15 @@ def study(
     Args:
         priors: true priors or `Case`s, in a list or by name.
         sizes: pairs (n, p). With a matrix as the design, its shape.
+        methods: by name, as in `vb.fit`.
+        replications: of each combination.
         design: `Gaussian()` (the default), `Rademacher()`, `Autoregressive(rho)`, or a matrix.
         redraw: a new design for each replication, in place of one for all.
+        sigma2, known_sigma2: the noise variance, and whether the fits are told it.
+        level: of the intervals.
         measures: beyond the error of θ̂: "theta" for its intervals, "average" and "contrast" for those of the paper's
             projections of β, and "coef" for the error of the posterior mean.
+        chunk: how many replications to fit at once.
         checkpoint: a folder for finished chunks. A study that was killed picks up from it.
     """
     if not isinstance(priors, Mapping):
@@ -166,7 +171,7 @@ def study(
         if len(priors) < len(listed):
             raise ValueError("two cases have the same true prior: pass a dict, to name them")
     cases = {name: prior if isinstance(prior, Case) else Case(prior) for name, prior in priors.items()}
-    methods, design = [methods] if isinstance(methods, str | Langevin) else list(methods), as_design(design)
+    methods, design = [methods] if isinstance(methods, str | Method) else list(methods), as_design(design)
     if sizes is None and not isinstance(design, Matrix):
         raise ValueError("sizes must list pairs (n, p)")
     sizes = [design.X.shape] if sizes is None else [(int(n), int(p)) for n, p in np.reshape(sizes, (-1, 2))]  # type: ignore[attr-defined]
@@ -175,7 +180,7 @@ def study(
     for name, value in (("replications", replications), ("sigma2", sigma2), ("sizes", sizes), ("chunk", chunk or 1)):
         check.positive(name, value, (0, 2))
     for method in methods:
-        check_method(method)
+        methods_for(method)
     for case in cases.values():
         case.truth.validate()
     level = check.probability("level", level)
@@ -185,7 +190,7 @@ def study(
         factor = design_factor(design, n, p, seed, number)
         return factor, as_fitted_design(factor)
 
-    def run(case: Case, spec: PriorSpec, n: int, p: int, method: str, numbers: np.ndarray) -> Columns:
+    def run(case: Case, spec: PriorSpec, n: int, p: int, method: MethodLike, numbers: np.ndarray) -> Columns:
         pieces = []
         for group in numbers[:, None] if redraw else [numbers]:
             problem, beta = draw(

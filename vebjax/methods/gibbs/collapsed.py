@@ -1,9 +1,9 @@
-"""A sampler move for few rows and many columns, with every coefficient summed out at once.
+"""A move with every coefficient summed out at once, for designs of low rank on which sweeps crawl.
 
-When p ≫ n, the other coefficients say far more about each one than the data do, and sweeps move θ and σ² very slowly.
-But under a mixture of normals, y is normal given each coefficient's component, with an n × n covariance. The move holds
-fixed a uniform number for each coefficient, from which the weights pick its component. So θ can change how many
-effects are non-zero, along with their size.
+When p ≫ n, or columns are collinear, the other coefficients say far more about each one than the data do. But under a
+mixture of normals, y is normal given each coefficient's component, with a covariance of the design's rank. The move
+holds fixed a uniform number for each coefficient, from which the weights pick its component. So θ can change how many
+effects are non-zero, along with their size. All of β is then drawn anew.
 """
 
 from typing import NamedTuple
@@ -16,14 +16,19 @@ from jax.scipy.linalg import cho_solve
 from vebjax.estimation.hyperprior import Hyperprior
 from vebjax.laws.gaussian import Atom, Gaussian
 from vebjax.laws.mixture import Mixture
-from vebjax.model.operators import Response
+from vebjax.methods.gibbs.state import Chain
+from vebjax.model.operators import Operator, Response
 from vebjax.numerics.arrays import Array, choose, divide
 from vebjax.priors.base import Prior
 
-STEPS = 4
+_STEPS = 4  # of a random walk on (θ, σ²)
+# SDs of a step on the log or logit scale. The data fix the prior's whole variance far better than its shape.
+_SHAPE_STEP, _SIZE_STEP, _NOISE_STEP = 1.2, 0.2, 0.7
 
 
 class _Point(NamedTuple):
+    """A value of (θ, σ²), with each coefficient's normal component, and the factor of y's covariance."""
+
     log_posterior: Array
     z: Array
     sigma2: Array
@@ -42,41 +47,26 @@ def is_normal_mixture(prior: Prior) -> bool:
 def _components(prior: Prior) -> Array:
     """Rows of weights, means and variances."""
     law = prior.for_sampling().law()
-    pairs = zip(law.weights, law.components, strict=True)
-    return jnp.hstack([jnp.stack(jnp.broadcast_arrays(jnp.atleast_1d(w), part.mean, part.var)) for w, part in pairs])
+    columns = [
+        jnp.stack(jnp.broadcast_arrays(jnp.atleast_1d(weight), component.mean, component.var))
+        for weight, component in zip(law.weights, law.components, strict=True)
+    ]
+    return jnp.hstack(columns)
 
 
 def _pick(weights: Array, uniform: Array) -> Array:
     return jnp.sum(jnp.cumsum(weights, axis=-1)[..., :-1] <= uniform[:, None], axis=1)
 
 
-def redraw(
-    hyper: Hyperprior, factor: Array, response: Response, beta: Array, sigma2: Array, z: Array, key: Array
-) -> tuple[Array, Array, Array]:
-    """New (β, σ², z). `factor` has orthogonal rows, few of them, and factorᵀ·factor = XᵀX."""
-    (rank, p), dtype = factor.shape, beta.dtype
-    first, second = jax.random.split(key)
-    labels, positions, tests = jnp.split(jax.random.uniform(first, (2 * p + 2 * STEPS,), dtype), [p, 2 * p])
-    effects, errors, steps = jnp.split(
-        jax.random.normal(second, (p + rank + STEPS * (len(z) + 2),), dtype), [p, p + rank]
-    )
-    y = divide(factor @ response.xty, jnp.sum(factor * factor, axis=1))
+def _latent_uniforms(prior: Prior, beta: Array, for_labels: Array, positions: Array) -> Array:
+    """Uniform numbers under which the prior's weights pick a component that could have given each coefficient."""
+    weights = _components(prior)[0]
+    label = _pick(prior.for_sampling().map(Mixture.origin, beta), for_labels)
+    return jnp.cumsum(weights)[label] - weights[label] * jnp.clip(positions, 1e-6, 1 - 1e-6)
 
-    prior = hyper.decode(z)
-    weights, label = _components(prior)[0], _pick(prior.for_sampling().map(Mixture.origin, beta), labels)
-    latent = jnp.cumsum(weights)[label] - weights[label] * jnp.clip(positions, 1e-6, 1 - 1e-6)
 
-    def evaluate(z: Array, sigma2: Array) -> _Point:
-        weights, means, variances = _components(hyper.decode(z))
-        label = _pick(weights, latent)
-        means, variances = means[label], variances[label]
-        root = jnp.linalg.cholesky((factor * variances) @ factor.T + sigma2 * jnp.eye(rank, dtype=dtype))
-        residual = y - factor @ means
-        square = residual @ cho_solve((root, True), residual) + jnp.maximum(response.yty - y @ y, 0) / sigma2
-        log_det = 2 * jnp.log(jnp.diagonal(root)).sum() + (response.n - rank) * jnp.log(sigma2)
-        log_prior = hyper.log_density(z) + hyper.log_noise_density(sigma2)
-        return _Point(log_prior - (square + log_det) / 2, z, sigma2, means, variances, root)
-
+def _proposed_theta(hyper: Hyperprior, z: Array, for_size: Array, for_shape: Array) -> Array:
+    """Scales follow the shape so as to keep the variance: a shear, which leaves the proposal symmetric."""
     is_shape = hyper.spec.where(lambda c: not c.has_units)
     is_scale = hyper.spec.where(lambda c: c.has_units and c.kind == "log")
 
@@ -84,23 +74,52 @@ def redraw(
         weights, _, variances = _components(hyper.decode(jnp.where(is_shape, z, 0)))
         return jnp.log(weights @ variances + 1e-12 * hyper.unit**2) / 2
 
+    reshaped = z + jnp.where(is_shape, _SHAPE_STEP * for_shape, 0)
+    return reshaped + jnp.where(is_scale, _SIZE_STEP * for_size + log_size(z) - log_size(reshaped), 0)
+
+
+def collapsed_move(
+    hyper: Hyperprior, design: Operator, factor: Array, response: Response, chain: Chain, key: Array
+) -> Chain:
+    """`factor` has orthogonal rows, few of them, and factorᵀ·factor = XᵀX."""
+    (rank, p), dtype = factor.shape, chain.beta.dtype
+    uniform_key, normal_key = jax.random.split(key)
+    uniforms = jax.random.uniform(uniform_key, (2 * p + 2 * _STEPS,), dtype)
+    normals = jax.random.normal(normal_key, (p + rank + _STEPS * (len(chain.z) + 2),), dtype)
+    for_labels, positions, step_uniforms = jnp.split(uniforms, [p, 2 * p])
+    for_effects, for_errors, step_normals = jnp.split(normals, [p, p + rank])
+
+    y = divide(factor @ response.xty, jnp.sum(factor * factor, axis=1))
+    outside_square = jnp.maximum(response.yty - y @ y, 0)
+    latent = _latent_uniforms(hyper.decode(chain.z), chain.beta, for_labels, positions)
+
+    def evaluate(z: Array, sigma2: Array) -> _Point:
+        weights, means, variances = _components(hyper.decode(z))
+        label = _pick(weights, latent)
+        means, variances = means[label], variances[label]
+        root = jnp.linalg.cholesky((factor * variances) @ factor.T + sigma2 * jnp.eye(rank, dtype=dtype))
+        residual = y - factor @ means
+        square = residual @ cho_solve((root, True), residual) + outside_square / sigma2
+        log_det = 2 * jnp.log(jnp.diagonal(root)).sum() + (response.n - rank) * jnp.log(sigma2)
+        log_prior = hyper.log_density(z) + hyper.log_noise_density(sigma2)
+        return _Point(log_prior - (square + log_det) / 2, z, sigma2, means, variances, root)
+
     def step(current: _Point, randoms: tuple[Array, Array]) -> tuple[_Point, None]:
-        (size, test), normal = randoms
-        normal = normal * jnp.exp(2 * size - 1.6) * jnp.isfinite(current.log_posterior)
-        z = current.z + jnp.where(is_shape, 1.2 * normal[2:], 0)
-        # Scales follow the shape so as to keep the variance: a shear, which leaves the proposal symmetric.
-        z += jnp.where(is_scale, 0.2 * normal[0] + log_size(current.z) - log_size(z), 0)
-        proposed = evaluate(z, current.sigma2 * jnp.exp(0.7 * normal[1] * hyper.fits_noise))
+        (stretch, test), normal = randoms
+        # Lengths vary from a fifth to one and a half, since no one length suits every problem.
+        normal = normal * jnp.exp(2 * stretch - 1.6) * jnp.isfinite(current.log_posterior)
+        z = _proposed_theta(hyper, current.z, normal[0], normal[2:])
+        proposed = evaluate(z, current.sigma2 * jnp.exp(_NOISE_STEP * normal[1] * hyper.fits_noise))
         return choose(jnp.log(test) < proposed.log_posterior - current.log_posterior, proposed, current), None
 
-    # The first step has no length, and only evaluates the present point.
-    blank = _Point(-jnp.inf * sigma2, z, sigma2, beta, 0 * beta, jnp.eye(rank, dtype=dtype))
-    randoms = jnp.pad(tests.reshape(STEPS, 2), ((1, 0), (0, 0))), jnp.pad(steps.reshape(STEPS, -1), ((1, 0), (0, 0)))
-    _, z, sigma2, means, variances, root = lax.scan(step, blank, randoms)[0]
+    # A first step of no length evaluates the present point, so that `evaluate` is compiled once.
+    unknown = -jnp.inf * chain.sigma2
+    blank = _Point(unknown, chain.z, chain.sigma2, chain.beta, 0 * chain.beta, jnp.eye(rank, dtype=dtype))
+    for_tests, for_steps = (jnp.pad(each.reshape(_STEPS, -1), ((1, 0), (0, 0))) for each in (step_uniforms, step_normals))
+    point, _ = lax.scan(step, blank, (for_tests, for_steps))
+
     # A draw from the prior, corrected towards the data (Bhattacharya, Chakraborty and Mallick 2016).
-    beta = means + jnp.sqrt(variances) * effects
-    return (
-        beta + variances * (cho_solve((root, True), y - factor @ beta - jnp.sqrt(sigma2) * errors) @ factor),
-        sigma2,
-        z,
-    )
+    beta = point.means + jnp.sqrt(point.variances) * for_effects
+    residual = y - factor @ beta - jnp.sqrt(point.sigma2) * for_errors
+    beta += point.variances * (cho_solve((point.cholesky, True), residual) @ factor)
+    return Chain(beta, design.image_of_draw(beta), point.sigma2, point.z)

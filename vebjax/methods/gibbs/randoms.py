@@ -30,13 +30,20 @@ def _chi_square(freedom: Array, uniform: Array, normal: Array) -> Array:
 
 def draw_randoms(seed: Array, iteration: Array, p: int, size: int, freedom: Array) -> SweepRandoms:
     """For p coefficients and `size` coordinates of θ. 32 bits a number are ample, at a sixth of the usual cost."""
-    key, width, dtype = (seed[0], seed[1] + iteration.astype(jnp.uint32)), (p + size + 3) // 2 * 2, freedom.dtype
+    key = seed[0], seed[1] + iteration.astype(jnp.uint32)
+    width, dtype = (p + size + 3) // 2 * 2, freedom.dtype  # even, as the cipher takes pairs
     bits = threefry_2x32(key, jnp.arange(3 * width, dtype=jnp.uint32)).reshape(3, width)
     spare_bits = max(32 - jnp.finfo(dtype).nmant, 0)  # which would round a uniform up to 1
     uniform, swap = ((bits[:2] >> spare_bits).astype(dtype) + 0.5) * 2.0 ** (spare_bits - 32)
-    normal = (2**0.5 * lax.erf_inv(((bits[2] >> 9).astype(jnp.float32) + 0.5) * 2.0**-22 - 1)).astype(dtype)
-    chi_square = _chi_square(freedom, uniform[-1], normal[-1])
-    step = normal[p : p + size]
+    signed_uniform = ((bits[2] >> 9).astype(jnp.float32) + 0.5) * 2.0**-22 - 1
+    normal = (2**0.5 * lax.erf_inv(signed_uniform)).astype(dtype)
     return SweepRandoms(
-        uniform[:p], normal[:p], swap[:p], step, uniform[-2], jnp.log(swap[-1]), swap[-2] < 0.5, chi_square
+        uniform=uniform[:p],
+        normal=normal[:p],
+        swap=swap[:p],
+        step=normal[p : p + size],
+        stretch=uniform[-2],
+        log_uniform=jnp.log(swap[-1]),
+        backward=swap[-2] < 0.5,
+        chi_square=_chi_square(freedom, uniform[-1], normal[-1]),
     )

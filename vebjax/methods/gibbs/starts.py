@@ -10,7 +10,9 @@ from jax import lax
 
 from vebjax.estimation.hyperprior import Hyperprior
 from vebjax.estimation.likelihood import Fields, objective
+from vebjax.model.regression import Regression
 from vebjax.numerics.arrays import Array, rows
+from vebjax.numerics.batching import run_batch
 from vebjax.priors.base import Prior
 from vebjax.priors.field_summary import FieldSummary
 
@@ -56,24 +58,31 @@ def _scattered_theta(hyper: Hyperprior, summary: FieldSummary, n: Array, offsets
     reach = _SCATTER * hyper.strides(centre, summary)
     # Rotating the order keeps the chains off a single line.
     z = centre + reach * jnp.stack([jnp.roll(offsets, k) for k in range(len(centre))], axis=1)
-    if may_thin and "null_weight" in spec.free:
+    if may_thin and spec.sparsity_index is not None:
         # Other columns make marginal fields look dense. With about as many effects as rows the likelihood is flat in
         # their share, and a chain that starts there needs hundreds of sweeps to find that there are few.
         odds = jnp.maximum(len(summary.t) / (_FIRST_EFFECTS * n) - 1, 1e-6)
-        z = z.at[:, spec.theta_names.index("null_weight")].max(jnp.log(odds) + _SCATTER * (offsets + 1) / 2)
+        z = z.at[:, spec.sparsity_index].max(jnp.log(odds) + _SCATTER * (offsets + 1) / 2)
     # A prior that is too narrow for some columns hides their effects, so one chain begins wide enough for all.
     widest = hyper.with_scales(z[-1], summary.reach)
     return jax.vmap(hyper.clip)(z.at[-1].max(widest))
 
 
-def first_points(hyper: Hyperprior, fields: Fields, n: Array, chains: int) -> Start:
-    """From the marginal fields of a problem with n rows."""
-    prior, offsets = _best_start(hyper, fields), np.linspace(-1, 1, chains).astype(fields.t.dtype)
+def _first_points(hyper: Hyperprior, n: Array, offsets: Array, unit: Array, t: Array, d: Array) -> Start:
+    """From the marginal fields of a problem with n rows. Each chain has an offset between −1 and 1."""
+    hyper, fields = dataclasses.replace(hyper, unit=unit), Fields.of(t, d)
+    prior, chains = _best_start(hyper, fields), len(offsets)
     if hyper.walks:
         centred = dataclasses.replace(hyper, spec=hyper.spec.starting_at(prior))
         z = _scattered_theta(centred, FieldSummary(*fields), n, offsets, may_thin=hyper.spec.is_global)
-    elif hyper.spec.free:
-        z = _scattered_weights(prior.parameters()["weights"], offsets)
+    elif hyper.spec.free and (mixture := prior.fixed_components) is not None:
+        z = _scattered_weights(mixture.weights, offsets)
     else:
         z = jnp.zeros((chains, 0), fields.t.dtype)
     return Start(prior.parameters(), _scattered_effects(fields, chains), z)
+
+
+def first_points_of(problem: Regression, hyper: Hyperprior, units: np.ndarray, chains: int) -> Start:
+    """Stacked over the problems, each of which has its own unit for the hyperprior."""
+    shared = hyper, float(problem.n), np.linspace(-1, 1, chains)
+    return run_batch(_first_points, shared, (units, *problem.fields(problem.null_variance)), singly=True)

@@ -147,13 +147,14 @@ def test_a_saige_file_gives_the_weights_of_plinks(fitted, tmp_path):
     assert_allclose(COUNTS @ tsv(tmp_path / "o.weights.txt")["coef"], fitted[1], atol=1e-6)
 
 
-def test_order_case_and_the_users_own_columns_leave_the_weights_alone(fitted, tmp_path):
+def test_order_case_and_the_users_own_columns_leave_the_weights_alone(tmp_path):
+    sumstats(save(marginal_results(), tmp_path / "clean.tsv"), tmp_path / "clean")
     table = marginal_results().sample(frac=1, random_state=0).rename(columns={"A1": "a2", "A2": "a1"})
     table = table.assign(a1=table["a1"].str.lower())
     halves = [write_panel(tmp_path / f"half{k}", columns=slice(10 * k, 10 * k + 10)) for k in range(2)]
     options = save(table[7:], tmp_path / "more"), "--column", "effect_allele=A2", "--panel", halves[0]
     sumstats(save(table[:7], tmp_path / "some.csv", ","), tmp_path / "o", *options, panel=halves[1])
-    assert_allclose(COUNTS @ tsv(tmp_path / "o.weights.txt")["coef"], fitted[1], atol=1e-4)
+    assert (tmp_path / "o.weights.txt").read_text() == (tmp_path / "clean.weights.txt").read_text()
 
 
 def test_an_effective_sample_size_is_corrected_once(tmp_path):

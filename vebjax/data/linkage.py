@@ -9,8 +9,9 @@ _SHRINKAGES = np.geomspace(1e-3, 0.9, 30)
 _SIGNALS = np.append(0, np.geomspace(1e-3, 1e3, 25))
 _SURPRISE = 5.0  # standard deviations
 # A panel makes some variants twins that the population does not, which gives residuals heavy tails: clean statistics
-# pass 5 standard deviations at one variant in 4,000, and reach 6.5. A block is suspect only well beyond that.
+# pass 5 standard deviations at one variant in 4,000, and some 8. A block is suspect only beyond that.
 _PANEL_SURPRISE = 8.5
+_MOST_ALLOWANCE = 2.0  # for strong signal in that test; any more hides real flips of large effects
 _ROUNDS = 5
 
 
@@ -92,10 +93,10 @@ class _Model:
         misfit = np.min(self._log_dets + self._precisions @ (z @ self.vectors) ** 2, axis=1)
         return int(misfit.argmin()), misfit.min()
 
-    def flips(self, z: np.ndarray) -> np.ndarray:
+    def flips(self, z: np.ndarray, inflation: float) -> np.ndarray:
         """Variants that fit far better with the other sign. Left in, they raise the shrinkage that would hide them.
 
-        Each must be surprising, and together they must be more so than the panel's own errors can be.
+        Each must be surprising, and together more so than the panel's own errors can be, which grow with `inflation`.
         """
         found, excess = np.zeros(len(z), bool), 0.0
         while found.mean() < 0.2:
@@ -110,7 +111,8 @@ class _Model:
                 break
             found, z = found ^ candidate, np.where(candidate, -z, z)
             excess += gain - _SURPRISE**2
-        return found & (excess > _PANEL_SURPRISE**2 - _SURPRISE**2)
+        by_chance = min(inflation, _MOST_ALLOWANCE) * (_PANEL_SURPRISE**2 - _SURPRISE**2)
+        return found & (excess > by_chance)
 
 
 def _as_outside(ld: np.ndarray, z: np.ndarray, ld_n: float) -> Repair:
@@ -125,7 +127,7 @@ def _as_outside(ld: np.ndarray, z: np.ndarray, ld_n: float) -> Repair:
         )  # n times the block's h²
         # The panel's sampling error in R, times the effects, is further noise in z.
         inflation = 1 + signal / ld_n
-        if not (found := model.flips(own)).any():
+        if not (found := model.flips(own, inflation)).any():
             precision = model.vectors / model.shrunk[row] @ model.vectors.T
             found = _contradictions(precision, own / np.sqrt(inflation), _PANEL_SURPRISE, flips_only=False)
         kept[kept] = ~found

@@ -19,9 +19,9 @@ class Hyperprior:
     `unit` is an effect that would explain all of y. Probabilities are uniform, scales are flat up to about that size,
     locations are Cauchy with that width, and parameters of unknown units are centred on the value that the user gave.
 
-    The non-zero share alone is Beta(`share_shape`, 2). Falling to zero at a share of 1, it keeps a small table of mostly
-    real effects from having every column selected. A shape of ½ is Jeffreys's for the rate of rare events: with more
-    columns than rows, a larger one puts nearly all its mass where the likelihood is flat.
+    The non-zero share alone is Beta(`share_shape`, 2). Falling to zero at a share of 1, it keeps a small table of
+    mostly real effects from having every column selected. A shape of ½ is Jeffreys's for the rate of rare events: with
+    more columns than rows, a larger one puts nearly all its mass where the likelihood is flat.
     """
 
     spec: PriorSpec

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from vebjax.numerics.arrays import Array, cast, divide, float_type, sum_in_chunks
+from vebjax.numerics.arrays import Array, Numeric, Tree, cast, divide, float_type, sum_in_chunks
 from vebjax.numerics.devices import chunk_size
 from vebjax.priors.base import Prior
 
@@ -26,17 +26,17 @@ class Fields(NamedTuple):
     counts: Array
 
     @classmethod
-    def of(cls, t: Array, d: Array, counts: Array = 1.0) -> Self:
+    def of(cls, t: Numeric, d: Numeric, counts: Numeric = 1.0) -> Self:
         t, d, counts = jnp.broadcast_arrays(*cast((t, d, counts), float_type(t, d)))
         if t.ndim != 1:
             raise ValueError(f"t and d must describe one problem, of shape (p,), not {t.shape}: use vmap or vb.batch")
         # Seeing constant counts, XLA would turn each product with them into a much slower reduction.
         return cls(t, d, lax.optimization_barrier(counts))
 
-    def total(self, terms: Callable[[Array, "Fields"], Array], chunk: int) -> Array:
+    def total(self, terms: Callable[[Array, "Fields"], Tree], chunk: int) -> Tree:
         """The sum of `terms(index, fields)` over chunks."""
 
-        def on_chunk(counts: Array, index: Array, t: Array, d: Array) -> Array:
+        def on_chunk(counts: Array, index: Array, t: Array, d: Array) -> Tree:
             return terms(index, Fields(t, d, counts))
 
         return sum_in_chunks(on_chunk, self.counts, (jnp.arange(len(self.t)), self.t, self.d), chunk)

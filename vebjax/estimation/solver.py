@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from vebjax.estimation.likelihood import BINNED_SIZE, Fields, derivatives, objective
-from vebjax.numerics.arrays import Array, cast, choose, map_in_chunks, rows
+from vebjax.numerics.arrays import Array, Numeric, cast, choose, map_in_chunks, rows
 from vebjax.numerics.driver import Maximum, maximize
 from vebjax.numerics.implicit import attach
 from vebjax.numerics.linalg import inverse
@@ -29,7 +29,11 @@ class Solution(NamedTuple):
 
 
 def maximize_in_box(
-    coordinates: Coordinates, start: Array, fields: Fields, box: tuple[Array, Array], max_steps: int | None = None
+    coordinates: Coordinates,
+    start: Array,
+    fields: Fields,
+    box: tuple[Array, Array],
+    max_steps: Array | int | None = None,
 ) -> Maximum:
     return maximize(
         lambda x: derivatives(coordinates.decode, x, fields),
@@ -42,17 +46,17 @@ def maximize_in_box(
     )
 
 
-def _fit_weights(spec: PriorSpec, mixture: FixedComponents, fields: Fields, max_steps: int | None) -> Solution:
+def _fit_weights(spec: PriorSpec, mixture: FixedComponents, fields: Fields, max_steps: Array | int | None) -> Solution:
     def scaled_likelihoods(t: Array, d: Array) -> tuple[Array, Array]:
-        height = mixture.components.tilt(t, d)[0]
-        return height.factor * jnp.exp(height.exponent - height.exponent.max()), height.exponent.max()
+        exponent, factor = mixture.components.tilt(t, d)[0]
+        return jnp.multiply(factor, jnp.exp(exponent - jnp.max(exponent))), jnp.max(exponent)
 
     likelihoods, shifts = map_in_chunks(scaled_likelihoods, (fields.t, fields.d), spec.prior.chunk)
     best = maximize_weights(likelihoods, fields.counts, mixture.weights, max_steps)
     return Solution(spec.with_weights(best.x), best.converged, best.steps, best.value + shifts @ fields.counts)
 
 
-def local_maximum(spec: PriorSpec, fields: Fields, max_steps: Array = None) -> Solution:
+def local_maximum(spec: PriorSpec, fields: Fields, max_steps: Array | int | None = None) -> Solution:
     """The local maximum above `spec.prior`, or some steps towards it."""
     if not spec.free:
         value = objective(spec.prior, fields)
@@ -154,7 +158,7 @@ _with_derivatives.defjvp(lambda primals, tangents: jax.jvp(objective, primals[1:
 
 
 def estimate(
-    prior: Prior | type[Prior], t: Array, d: Array, fixed: Fixed = (), bounds: Bounds = None, optimizer: Any = None
+    prior: Prior | type[Prior], t: Numeric, d: Numeric, fixed: Fixed = (), bounds: Bounds = None, optimizer: Any = None
 ) -> Solution:
     """θ̂ = argmax Σᵢ F(θ; tᵢ, dᵢ) for one problem: equation (11) when the fields come from `vb.fields`.
 

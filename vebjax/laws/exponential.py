@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.scipy.special import log_ndtr, ndtr, ndtri
 
 from vebjax.laws.mixture import Component, ScaledExp
-from vebjax.numerics.arrays import Array, epsilon, float_type
+from vebjax.numerics.arrays import Array, Numeric, epsilon, float_type
 from vebjax.numerics.panels import linear_rule
 from vebjax.numerics.special import normal_tail
 
@@ -16,9 +16,9 @@ from vebjax.numerics.special import normal_tail
 class _Side(Component):
     """loc + sign·scale·R for some R ≥ 0."""
 
-    loc: Array
+    loc: Numeric
     sign: int
-    scale: Array
+    scale: Numeric
 
     def _log_survival(self, r: Array) -> Array:
         raise NotImplementedError
@@ -36,7 +36,7 @@ class _Side(Component):
     def above(self, b: Array) -> Array:
         return self._tail(b, 1)
 
-    def draw(self, normal: Array) -> Array:
+    def draw(self, normal: Array) -> Numeric:
         return self.loc + self.sign * self.scale * self._invert(log_ndtr(-self.sign * normal))
 
 
@@ -68,14 +68,14 @@ class Truncated(_Side):
 class Exponential(_Side):
     """R is a standard exponential."""
 
-    def __init__(self, loc: Array, sign: int, scale: Array) -> None:
+    def __init__(self, loc: Numeric, sign: int, scale: Numeric) -> None:
         super().__init__(loc, sign, scale)
         self.mean, self.var = loc + sign * scale, scale**2
 
     def tilt(self, t: Array, d: Array) -> tuple[ScaledExp, Component]:
         width = 1 / jnp.sqrt(jnp.where(d > 0, d, epsilon(d) / self.scale**2))
         rate = 1 / self.scale
-        tilted = Truncated(self.loc, self.sign, width, (rate - self.sign * (t - d * self.loc)) * width)
+        tilted = Truncated(self.loc, self.sign, width, jnp.multiply(rate - self.sign * (t - d * self.loc), width))
         exponent = tilted.mills.exponent + self.loc * (t - d * self.loc / 2)
         return ScaledExp(exponent, tilted.mills.factor * width * rate), tilted
 
@@ -89,17 +89,17 @@ class Exponential(_Side):
         inside = b >= self.loc if self.sign > 0 else b < self.loc
         return jnp.where(inside, -self.sign * (b - self.loc) / self.scale - jnp.log(self.scale), -jnp.inf)
 
-    def moment(self, order: int) -> Array:
+    def moment(self, order: int) -> Numeric:
         return sum(
             math.perm(order, k) * (self.sign * self.scale) ** k * self.loc ** (order - k) for k in range(order + 1)
         )
 
-    def cuts(self) -> Array:
+    def cuts(self) -> Numeric:
         return self.loc + self.sign * self.scale * jnp.linspace(0, 6.5, 9, dtype=float_type(self.scale)) ** 2
 
     def landmarks(self) -> Array:
         return jnp.atleast_1d(self.loc)
 
-    def rule(self, cuts: Array) -> tuple[Array, Array]:
+    def rule(self, cuts: Array) -> tuple[Numeric, Array]:
         r, lengths = linear_rule(Exponential(0.0, 1, jnp.ones((), cuts.dtype)).cuts())
         return self.loc + self.sign * self.scale * r, (jnp.exp(-r) * lengths)[None]

@@ -5,45 +5,46 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import ndtr
 
 from vebjax.laws.mixture import Component, Mixture, ScaledExp
-from vebjax.numerics.arrays import Array, float_type
+from vebjax.numerics.arrays import Array, Numeric, float_type
 from vebjax.numerics.panels import linear_rule
 
 _UNROLLED = 4  # components; more go on an array axis
 _MOST_LANDMARKS = 12
 
 
-def _thinned(points: Array) -> Array:
+def _thinned(points: Numeric) -> Array:
     points = jnp.atleast_1d(points)
     return points[:: -(-len(points) // _MOST_LANDMARKS)]
 
 
 @dataclass
 class Atom(Component):
-    mean: Array
-    var: Array = 0.0
+    mean: Numeric
+    var: Numeric = 0.0
 
     def tilt(self, t: Array, d: Array) -> tuple[ScaledExp, Component]:
         return ScaledExp(self.mean * (t - d * self.mean / 2)), self
 
     def cdf(self, b: Array) -> Array:
-        return (self.mean <= b).astype(b.dtype)
+        return jnp.asarray(self.mean <= b, b.dtype)
 
     def mass(self, b: Array) -> Array:
-        return (self.mean == b).astype(b.dtype)
+        return jnp.asarray(self.mean == b, b.dtype)
 
-    def draw(self, normal: Array) -> Array:
+    def draw(self, normal: Array) -> Numeric:
         return self.mean + jnp.zeros_like(normal)
 
     def log_density(self, b: Array) -> Array:
         return jnp.full_like(b, -jnp.inf)
 
-    def moment(self, order: int) -> Array:
+    def moment(self, order: int) -> Numeric:
         return self.mean**order
 
-    def cuts(self) -> Array:
+    def cuts(self) -> Numeric:
         return jnp.asarray(self.mean)
 
     def landmarks(self) -> Array:
@@ -65,7 +66,7 @@ class Zero(Atom):
 
 
 @jax.custom_jvp
-def _shrink(var: Array, d: Array) -> tuple[Array, Array, Array]:
+def _shrink(var: Numeric, d: Array) -> tuple[Array, Array, Numeric]:
     """The share 1/(1 + d·var) of the variance that a tilt leaves, its square root, and the tilted variance."""
     share = 1 / (1 + d * var)
     return share, jnp.sqrt(share), var * share
@@ -85,8 +86,8 @@ def _shrink_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
 class Gaussian(Component):
     """N(mean, var). A variance of zero makes an atom."""
 
-    mean: Array
-    var: Array
+    mean: Numeric
+    var: Numeric
 
     def tilt(self, t: Array, d: Array) -> tuple[ScaledExp, Component]:
         _, root, var = _shrink(self.var, d)
@@ -108,22 +109,23 @@ class Gaussian(Component):
         return jnp.where(self.var > 0, ndtr(-self._standardize(b)), self.mean > b)
 
     def mass(self, b: Array) -> Array:
-        return ((self.var == 0) & (self.mean == b)).astype(b.dtype)
+        return jnp.asarray((self.var == 0) & (self.mean == b), b.dtype)
 
-    def draw(self, normal: Array) -> Array:
+    def draw(self, normal: Array) -> Numeric:
         return self.mean + jnp.sqrt(self.var) * normal
 
     def log_density(self, b: Array) -> Array:
         spread = jnp.log(2 * math.pi * jnp.where(self.var > 0, self.var, 1))
         return jnp.where(self.var > 0, -(self._standardize(b) ** 2 + spread) / 2, -jnp.inf)
 
-    def moment(self, order: int) -> Array:
-        before, current = 0.0, 1.0
+    def moment(self, order: int) -> Numeric:
+        before: Numeric = 0.0
+        current: Numeric = 1.0
         for k in range(order):
             before, current = current, self.mean * current + k * self.var * before
         return current
 
-    def cuts(self) -> Array:
+    def cuts(self) -> Numeric:
         steps = jnp.linspace(-9, 9, 13 if jnp.size(self.var) <= _UNROLLED else 7, dtype=float_type(self.var))
         return jax.vmap(self.draw)(steps)
 
@@ -137,7 +139,7 @@ class Gaussian(Component):
         return jnp.hstack([nodes, mean]), jnp.hstack([jnp.atleast_2d(smooth), jnp.diag((var == 0).astype(var.dtype))])
 
 
-def normal_mixture(weights: Array, means: Array, scales: Array) -> Mixture:
+def normal_mixture(weights: Array | np.ndarray, means: Array | np.ndarray, scales: Array | np.ndarray) -> Mixture:
     if len(weights) > _UNROLLED:
         return Mixture((weights, Gaussian(means, scales**2)))
     means = jnp.broadcast_to(means, scales.shape)

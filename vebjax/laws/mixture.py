@@ -3,33 +3,33 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
-from vebjax.numerics.arrays import Array, by_precision, take
+from vebjax.numerics.arrays import Array, Numeric, by_precision, take
 from vebjax.numerics.special import known_exp, log, reciprocal
 
 
 class ScaledExp(NamedTuple):
     """The number factor·exp(exponent). Keeping the two apart saves a logarithm per component."""
 
-    exponent: Array
-    factor: Array = 1.0
+    exponent: Numeric
+    factor: Numeric = 1.0
 
 
 class Component:
     """One component of a mixture, or a vector of components of one kind. Arguments are scalars."""
 
-    mean: Array
-    var: Array
+    mean: Numeric
+    var: Numeric
 
-    def tilt(self, t: Array, d: Array) -> tuple[ScaledExp, "Part"]:
+    def tilt(self, t: Array, d: Array) -> tuple[ScaledExp, "Component"]:
         """∫ exp(tb − db²/2) over this law, and the law reweighted by that integrand."""
         raise NotImplementedError
 
-    def envelope(self, d: Array) -> tuple[Array, Array]:
+    def envelope(self, d: Array) -> tuple[Numeric, Array]:
         """(a, c) such that the tilt's integral is at most a·exp(ct²/2) for every t."""
         return 1.0, 1 / d
 
@@ -41,7 +41,7 @@ class Component:
         """P(B > b)."""
         return 1 - self.cdf(b)
 
-    def draw(self, normal: Array) -> Array:
+    def draw(self, normal: Array) -> Numeric:
         """The quantile at the same level as a standard normal draw."""
         raise NotImplementedError
 
@@ -53,10 +53,10 @@ class Component:
         """With respect to length, leaving out any atom."""
         raise NotImplementedError
 
-    def moment(self, order: int) -> Array:
+    def moment(self, order: int) -> Numeric:
         raise NotImplementedError
 
-    def cuts(self) -> Array:
+    def cuts(self) -> Numeric:
         """Points that span the law, between which its density is smooth."""
         raise NotImplementedError
 
@@ -64,16 +64,16 @@ class Component:
         """A few points near which the law may have detail at any scale."""
         raise NotImplementedError
 
-    def rule(self, cuts: Array) -> tuple[Array, Array]:
+    def rule(self, cuts: Array) -> tuple[Numeric, Array]:
         """Nodes and probabilities, (components, nodes), for integrands that are smooth between the cuts."""
         raise NotImplementedError
 
 
-def _total(terms: Iterable[Array]) -> Array:
+def _total(terms: Iterable[Numeric]) -> Array:
     return functools.reduce(operator.add, (jnp.sum(term) for term in terms))
 
 
-def _weigh(weights: Sequence[Array], heights: Sequence[ScaledExp]) -> tuple[Array, list[Array]]:
+def _weigh(weights: Sequence[Numeric], heights: Sequence[ScaledExp]) -> tuple[Array, list[Numeric]]:
     """A shift, and each weight·height over exp(shift).
 
     The terms are linear in the weights, so a weight of zero keeps its true derivative.
@@ -96,11 +96,11 @@ def _weigh(weights: Sequence[Array], heights: Sequence[ScaledExp]) -> tuple[Arra
 class Mixture:
     """Σₖ weights[k]·parts[k]. Scalar parts are unrolled, which is much faster than a short array axis."""
 
-    def __init__(self, *components: tuple[Array, Component]) -> None:
-        self.weights: tuple[Array, ...] = tuple(weight for weight, _ in components)
+    def __init__(self, *components: tuple[Numeric, Component]) -> None:
+        self.weights: tuple[Numeric, ...] = tuple(weight for weight, _ in components)
         self.components: tuple[Component, ...] = tuple(component for _, component in components)
 
-    def average(self, quantity: Callable[[Component], Array]) -> Array:
+    def average(self, quantity: Callable[[Component], Numeric]) -> Array:
         return _total(
             weight * quantity(component) for weight, component in zip(self.weights, self.components, strict=True)
         )
@@ -157,13 +157,13 @@ class Mixture:
 
     def draw(self, uniform: Array, normal: Array) -> Array:
         """The uniform picks a component, and the normal a value from it."""
-        result: Array = None
-        passed: Array = 0.0
+        result: Any = None
+        passed: Numeric = 0.0
         for weight, component in zip(self.weights, self.components, strict=True):
             value = component.draw(normal)
             if jnp.ndim(weight):
                 index = jnp.sum(passed + jnp.cumsum(weight)[:-1] <= uniform)
-                value = take(jnp.broadcast_to(value, weight.shape), index)
+                value = take(jnp.broadcast_to(value, jnp.shape(weight)), index)
             result = value if result is None else jnp.where(uniform < passed, result, value)
             passed = passed + jnp.sum(weight)
         return result

@@ -11,7 +11,7 @@ from jax.scipy.special import ndtr
 
 from vebjax.laws.mixture import Component, ScaledExp
 from vebjax.laws.survey import LogDensity, log_distances, nearest
-from vebjax.numerics.arrays import Array, epsilon, rows, take, tiny
+from vebjax.numerics.arrays import Array, Numeric, epsilon, rows, take, tiny
 from vebjax.numerics.panels import Panels, sort_short
 
 # Where panels are cut. Levels of the prior are log odds of the distance from an anchor.
@@ -59,11 +59,11 @@ class Support(NamedTuple):
     which keeps the integrand smooth in θ.
     """
 
-    anchors: tuple[Array, ...]
+    anchors: tuple[Numeric, ...]
     signs: tuple[int, ...]
 
     @classmethod
-    def around(cls, centre: Array) -> "Support":
+    def around(cls, centre: Numeric) -> "Support":
         return cls((centre, centre), (-1, 1))
 
     @property
@@ -232,11 +232,11 @@ class Density(Component):
         return ScaledExp(exponent, tilted.total.factor), tilted
 
     @property
-    def log_integral(self) -> Array:
+    def log_integral(self) -> Numeric:
         return self._whole.total.exponent + jnp.log(self._whole.total.factor)
 
     @property
-    def _log_constant(self) -> Array:
+    def _log_constant(self) -> Numeric:
         return 0.0 if self._normalized else self.log_integral
 
     def log_density(self, b: Array) -> Array:

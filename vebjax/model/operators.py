@@ -54,7 +54,12 @@ class Operator:
         return beta @ self.product(image)
 
     def sweep(
-        self, update: Update, beta: Array, image: Array, backward: Array = False, stays_zero: Update | None = None
+        self,
+        update: Update,
+        beta: Array,
+        image: Array,
+        backward: Array | bool = False,
+        stays_zero: Update | None = None,
     ) -> Swept:
         """Update every coordinate in turn. `rests` is a cheap test that a coordinate is zero and will stay so."""
         size = len(beta)
@@ -153,7 +158,12 @@ class Columns(Operator):
         return image @ image
 
     def sweep(
-        self, update: Update, beta: Array, image: Array, backward: Array = False, stays_zero: Update | None = None
+        self,
+        update: Update,
+        beta: Array,
+        image: Array,
+        backward: Array | bool = False,
+        stays_zero: Update | None = None,
     ) -> Swept:
         """Sweep each block on its own small Gram matrix, with two products by its columns."""
         size, count = len(beta), len(self.blocks)
@@ -209,5 +219,5 @@ class Response(NamedTuple):
 class Neighbours(NamedTuple):
     """For each column, (m, p): its most correlated others, and their entries of XᵀX. A column pads its own list."""
 
-    index: Array
+    index: Array  # type: ignore[assignment]  # hides tuple.index
     cross: Array

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-# The same code runs on JAX arrays, tracers, NumPy arrays and Python numbers.
-Array: TypeAlias = Any
+Array: TypeAlias = jax.Array  # tracers too
+# What users pass, and constants: the parameters of a prior, or a weight that is simply 1.0.
+Numeric: TypeAlias = jax.Array | np.ndarray | float
 Tree = TypeVar("Tree")
 
 
@@ -22,16 +23,16 @@ def cast(tree: Tree, dtype: np.dtype) -> Tree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
 
 
-def epsilon(x: Array) -> float:
+def epsilon(x: Numeric) -> float:
     return float(jnp.finfo(float_type(x)).eps)
 
 
-def tiny(x: Array) -> float:
+def tiny(x: Numeric) -> float:
     """A positive number that is negligible in any units, yet whose square does not underflow."""
     return float(jnp.finfo(float_type(x)).tiny) ** 0.45
 
 
-def by_precision(x: Array, double: float, single: float) -> float:
+def by_precision(x: Numeric, double: float, single: float) -> float:
     return double if float_type(x) == np.float64 else single
 
 
@@ -39,7 +40,7 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def choose(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
+def choose(condition: Numeric, if_true: Tree, if_false: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
@@ -47,17 +48,17 @@ def rows(tree: Tree, index: Any) -> Tree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def divide(top: Array, bottom: Array) -> Array:
+def divide(top: Numeric, bottom: Numeric) -> Array:
     """top / bottom, or 0 with a zero gradient where bottom is not positive."""
     return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), 0)
 
 
-def take(array: Array, index: Array) -> Array:
+def take(array: Array, index: Array | int) -> Array:
     """array[index] without the negative-index check, which costs as much as the read in a scalar loop."""
     return lax.dynamic_index_in_dim(array, index, 0, keepdims=False, allow_negative_indices=False)
 
 
-def put(array: Array, index: Array, value: Array) -> Array:
+def put(array: Array, index: Array | int, value: Array) -> Array:
     return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import optax
 
-from vebjax.numerics.arrays import Array, choose, epsilon, tiny
+from vebjax.numerics.arrays import Array, Numeric, choose, epsilon, tiny
 from vebjax.numerics.linalg import eliminate, restrict
 
 
@@ -21,11 +21,11 @@ class NewtonState(NamedTuple):
     promise: Array
 
 
-def pushes_outward(step: Array, x: Array, lower: Array, upper: Array) -> Array:
+def pushes_outward(step: Array, x: Array, lower: Numeric, upper: Numeric) -> Array:
     return ((x <= lower) & (step <= 0)) | ((x >= upper) & (step >= 0))
 
 
-def newton_step(grad: Array, hessian: Array, x: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
+def newton_step(grad: Array, hessian: Array, x: Array, lower: Numeric, upper: Numeric) -> tuple[Array, Array]:
     """A descent step that holds coordinates at the bounds they press on, and the fall that it promises."""
 
     def solve(free: Array) -> Array:
@@ -58,8 +58,8 @@ def newton(radius: float = 1.0) -> optax.GradientTransformationExtraArgs:
         *,
         value: Array,
         hessian: Array,
-        lower: Array = -jnp.inf,
-        upper: Array = jnp.inf,
+        lower: Numeric = -jnp.inf,
+        upper: Numeric = jnp.inf,
         **_: Any,
     ) -> tuple[Array, NewtonState]:
         rounding = 16 * epsilon(params) * (jnp.abs(state.value) + 1)

@@ -40,7 +40,7 @@ def maximize(
     upper: Array,
     size: Array,
     optimizer: Any = None,
-    max_steps: int | None = None,
+    max_steps: Array | int | None = None,
 ) -> Maximum:
     """Maximise a log-likelihood of `size` terms; `derivatives` gives its value, gradient and Hessian.
 
@@ -79,7 +79,8 @@ def maximize(
         return (promise >= tolerance) & (steps < max_steps)
 
     unknown = jnp.asarray(jnp.inf, start.dtype)
-    x, state, value, promise, steps = lax.while_loop(unfinished, advance, (start, initial, -unknown, unknown, 0))
+    first: tuple = start, initial, -unknown, unknown, 0
+    x, state, value, promise, steps = lax.while_loop(unfinished, advance, first)
     converged = promise < tolerance
     if is_newton:
         # The last step was never evaluated: keep it only where the quadratic model is sure to hold.

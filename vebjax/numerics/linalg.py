@@ -23,7 +23,7 @@ def eliminate(matrix: Array, right: Array) -> tuple[Array, Array]:
     diagonal = jnp.abs(matrix.ravel()[:: size + 1]) + tiny(matrix)
     floor = by_precision(matrix, 1e-12, 1e-6)
 
-    def clear_column(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def clear_column(k: Array | int, state: tuple[Array, Array]) -> tuple[Array, Array]:
         table, smallest = state
         pivot = table[k, k]
         row = table[k] / jnp.maximum(jnp.abs(pivot), floor * diagonal[k])

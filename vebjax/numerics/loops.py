@@ -37,4 +37,5 @@ def unless(is_idle: Array, work: Callable[[Tree], Tree], state: Tree) -> Tree:
     if not on_cpu():
         return work(state)
     # A loop of at most one turn updates in place, where a conditional would copy.
-    return lax.while_loop(lambda carry: ~carry[0], lambda carry: (True, work(carry[1])), (is_idle, state))[1]
+    start: tuple = is_idle, state
+    return lax.while_loop(lambda carry: ~carry[0], lambda carry: (True, work(carry[1])), start)[1]

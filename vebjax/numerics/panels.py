@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from vebjax.numerics.arrays import Array
+from vebjax.numerics.arrays import Array, Numeric
 
 ORDER = 8
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(ORDER)
@@ -18,7 +18,7 @@ def sort_short(values: Array) -> Array:
     return jnp.max(jnp.where(rank <= slots[:, None], values, -jnp.inf), axis=1)
 
 
-def linear_rule(cuts: Array) -> tuple[Array, Array]:
+def linear_rule(cuts: Numeric) -> tuple[Array, Array]:
     """Nodes and weights between the sorted cuts."""
     cuts = jnp.sort(cuts)
     half = jnp.diff(cuts)[:, None] / 2
@@ -37,7 +37,7 @@ class Panels(NamedTuple):
     growth: Array
 
     @classmethod
-    def between(cls, cuts: Array, anchors: Array, gap: Array, splits: int = 1) -> "Panels":
+    def between(cls, cuts: Array, anchors: Array, gap: float, splits: int = 1) -> "Panels":
         """Panels between sorted cuts, each about the nearer of two anchors, and `gap` or more away from it."""
         left, right = cuts[:-1], cuts[1:]
         anchor = jnp.where(left + right <= anchors[0] + anchors[1], anchors[0], anchors[1])
@@ -57,7 +57,7 @@ class Panels(NamedTuple):
         ratio = jnp.maximum((b - self.anchor) / self.offset, 0)
         return jnp.where(self.growth == 0, 0, jnp.clip(jnp.log(ratio) / self.growth, 0, 1))
 
-    def rule(self, upto: Array = 1.0) -> tuple[Array, Array]:
+    def rule(self, upto: Array | float = 1.0) -> tuple[Array, Array]:
         """Nodes and weights for s in [0, upto], with the nodes of a panel along a new first axis."""
         shape, dtype = (ORDER,) + (1,) * self.offset.ndim, self.offset.dtype
         nodes, slope = self.at(upto * ((1 + _NODES) / 2).astype(dtype).reshape(shape))

@@ -33,7 +33,7 @@ def _nonnegative_quadratic(matrix: Array, linear: Array) -> Array:
     return scale * lax.while_loop(lambda state: state[2] & (state[3] < 5 * len(index)), advance, start)[0]
 
 
-def maximize_weights(likelihoods: Array, counts: Array, start: Array, max_steps: int | None = None) -> Maximum:
+def maximize_weights(likelihoods: Array, counts: Array, start: Array, max_steps: Array | int | None = None) -> Maximum:
     """`likelihoods` is (observations, components). Converged means that no weights do better by over 1e-6."""
     total = counts.sum()
     shares = counts / total
@@ -43,7 +43,7 @@ def maximize_weights(likelihoods: Array, counts: Array, start: Array, max_steps:
         scaled = chunk * (jnp.sqrt(shares) / density)[:, None]
         return scaled.T @ scaled
 
-    def assess(x: Array, steps: Array) -> tuple:
+    def assess(x: Array, steps: Array | int) -> tuple:
         density = jnp.where(counts > 0, likelihoods @ x, 1)
         slope = (shares / density) @ likelihoods
         return x, density, slope, total * jnp.log(slope.max()), steps  # the gap bounds any gain, by Jensen

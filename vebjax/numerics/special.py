@@ -16,7 +16,11 @@ _PIVOT = 4.0
 
 
 def _horner(coefficients: Sequence[float], x: Array) -> Array:
-    return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
+    """Σₖ coefficients[k]·xᵏ, for two or more coefficients."""
+    total = coefficients[-1] * x + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        total = total * x + coefficient
+    return total
 
 
 @jax.custom_jvp

@@ -3,20 +3,21 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from vebjax.laws.mixture import Mixture
-from vebjax.numerics.arrays import Array, cast, float_type, is_traced, map_in_chunks
+from vebjax.numerics.arrays import Array, Numeric, cast, float_type, is_traced, map_in_chunks
 from vebjax.numerics.devices import chunk_size
 from vebjax.priors.constraints import Constraint
 from vebjax.priors.field_summary import FieldSummary
 from vebjax.priors.fixed_components import FixedComponents
 
 Fixed = bool | str | tuple[str, ...] | list[str]
+Vector = TypeVar("Vector", Array, np.ndarray)
 _CHUNK_NODES = 2**18
 
 
@@ -100,7 +101,7 @@ class Prior:
         return None
 
     @property
-    def span(self) -> tuple[Array, Array]:
+    def span(self) -> tuple[Numeric, Numeric]:
         """The effects that the placed parameters allow for. Parameters may have leading axes."""
         return -jnp.inf, jnp.inf
 
@@ -144,7 +145,7 @@ class Prior:
     def parameters(self) -> dict[str, Array]:
         return {name: getattr(self, name) for name in self.constraints}
 
-    def replace(self, **parameters: Array) -> Self:
+    def replace(self, **parameters: Numeric) -> Self:
         return dataclasses.replace(self, **parameters)  # type: ignore[type-var]
 
     def validate(self) -> None:
@@ -169,7 +170,7 @@ class Prior:
         components = [self.constraints[name].free_part(values[name]) for name in self.free_names(fixed)]
         return jnp.concatenate([jnp.zeros(0, float_type(self)), *components])
 
-    def split(self, vector: Array, fixed: Fixed = ()) -> dict[str, Array]:
+    def split(self, vector: Vector, fixed: Fixed = ()) -> dict[str, Vector]:
         """The stretch of a vector like θ that belongs to each free parameter."""
         pieces, start = {}, 0
         for name in self.free_names(fixed):
@@ -181,14 +182,15 @@ class Prior:
         pieces = self.split(theta, fixed).items()
         return self.replace(**{name: self.constraints[name].complete(x, getattr(self, name)) for name, x in pieces})
 
-    def map(self, function: Callable[..., Any], *arrays: Array) -> Any:
+    def map(self, function: Callable[..., Any], *arrays: Numeric) -> Any:
         """`function(law, *scalars)` over arrays that broadcast with each other and with the parameters."""
-        prior, arrays = cast((self, arrays), float_type(self, arrays))
+        dtype = float_type(self, arrays)
+        prior, inputs = cast(self, dtype), [jnp.asarray(array, dtype) for array in arrays]
         index = jnp.arange(self.coefficients) if self.coefficients else jnp.zeros((), int)
         own = {name: value.ndim - self.constraints[name].rank for name, value in prior.parameters().items()}
         varying = {name: value for name, value in prior.parameters().items() if own[name]}
         leading = [value.shape[: own[name]] for name, value in varying.items()]
-        shape = jnp.broadcast_shapes(index.shape, *leading, *(array.shape for array in arrays))
+        shape = jnp.broadcast_shapes(index.shape, *leading, *(array.shape for array in inputs))
 
         def flatten(array: Array, axes: int) -> Array:
             return jnp.broadcast_to(array, shape + array.shape[axes:]).reshape(-1, *array.shape[axes:])
@@ -196,7 +198,7 @@ class Prior:
         def one(parameters: dict, index: Array, *scalars: Array) -> Any:
             return function(prior.replace(**parameters).laws()(index), *scalars)
 
-        flat = [flatten(array, array.ndim) for array in (index, *arrays)]
+        flat = [flatten(array, array.ndim) for array in (index, *inputs)]
         parameters = {name: flatten(value, own[name]) for name, value in varying.items()}
         results = map_in_chunks(one, (parameters, *flat), self.chunk)
         return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), results)
@@ -207,17 +209,17 @@ class Prior:
         return max(chunk_size(_CHUNK_NODES) // self.cost, 1)
 
     @jax.jit
-    def tilt(self, t: Array, d: Array) -> Tilt:
+    def tilt(self, t: Numeric, d: Numeric) -> Tilt:
         """The posterior of b after an observation t/d with precision d ≥ 0."""
         return self.map(tilt_of, t, d)
 
     @jax.jit
-    def log_prob(self, b: Array) -> Array:
+    def log_prob(self, b: Numeric) -> Array:
         """ℓ(θ; b), with respect to counting measure on the atoms and length elsewhere."""
         return self.map(Mixture.log_prob, b)
 
     @jax.jit
-    def cdf(self, b: Array) -> Array:
+    def cdf(self, b: Numeric) -> Array:
         return self.map(Mixture.cdf, b)
 
     @functools.partial(jax.jit, static_argnums=1)
@@ -235,11 +237,11 @@ class Prior:
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         return self.map(Mixture.draw, *noise(key, shape, float_type(self)))
 
-    def score(self, b: Array, fixed: Fixed = ()) -> Array:
+    def score(self, b: Numeric, fixed: Fixed = ()) -> Array:
         """∇ℓ(θ; b), with θ on a new last axis."""
         return jax.jacfwd(lambda theta: self.with_theta(theta, fixed).log_prob(b))(self.theta(fixed))
 
-    def hessian(self, b: Array, fixed: Fixed = ()) -> Array:
+    def hessian(self, b: Numeric, fixed: Fixed = ()) -> Array:
         """∇²ℓ(θ; b), with θ on two new last axes."""
         return jax.jacfwd(lambda theta: self.with_theta(theta, fixed).score(b, fixed))(self.theta(fixed))
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 
 from vebjax.laws.gaussian import Atom, Zero
 from vebjax.laws.mixture import Mixture
-from vebjax.numerics.arrays import Array
+from vebjax.numerics.arrays import Numeric
 from vebjax.numerics.pytrees import pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import PROBABILITY
@@ -15,7 +15,7 @@ from vebjax.priors.field_summary import FieldSummary
 class Bernoulli(Prior):
     """One with probability `prob`, and otherwise zero."""
 
-    prob: Array
+    prob: Numeric
     CONSTRAINTS = {"prob": PROBABILITY}
 
     def law(self) -> Mixture:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from vebjax.numerics.arrays import Array, divide, tiny
+from vebjax.numerics.arrays import Array, Numeric, divide, tiny
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Constraint:
     def vector(self) -> "Constraint":
         return replace(self, rank=1)
 
-    def problem_with(self, value: Array) -> str | None:
+    def problem_with(self, value: Numeric) -> str | None:
         """Why a concrete value is not allowed, or None."""
         value = np.asarray(value, float)
         if value.ndim != self.rank:
@@ -46,7 +46,7 @@ class Constraint:
         """The entries that count as parameters: weights on a simplex count as their first K − 1."""
         return value[:-1] if self.kind == "simplex" else jnp.ravel(value)
 
-    def complete(self, entries: Array, like: Array) -> Array:
+    def complete(self, entries: Array, like: Numeric) -> Array:
         if self.kind == "simplex":
             # Rounding must not make the last weight negative, and must not cost it its derivative.
             last = 1 - entries.sum()
@@ -59,7 +59,7 @@ class Constraint:
         value = jnp.ravel(value) / (unit if self.has_units else 1)
         return jnp.log(jnp.maximum(value - self.low, tiny(value))) if self.kind == "log" else value
 
-    def decode(self, x: Array, unit: Array, like: Array) -> Array:
+    def decode(self, x: Array, unit: Array, like: Numeric) -> Array:
         if self.kind == "simplex":
             return jnp.append(x, 1) * jnp.cumprod(jnp.append(1, 1 - x))
         value = self.low + jnp.exp(x) if self.kind == "log" else x

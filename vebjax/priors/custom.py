@@ -14,7 +14,7 @@ from vebjax.laws.gaussian import Zero
 from vebjax.laws.mixture import Mixture
 from vebjax.laws.quadrature import Density, GaussLegendre, Rule, Support
 from vebjax.laws.survey import find_peak, log_distances
-from vebjax.numerics.arrays import Array, float_type, is_traced, take
+from vebjax.numerics.arrays import Array, Numeric, float_type, is_traced, take
 from vebjax.numerics.pytrees import STATIC, pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import LOCATION, POSITIVE, PROBABILITY, REAL, Constraint, as_constraint, interval_of
@@ -46,9 +46,10 @@ class Named(Prior):
     def parameters(self) -> dict[str, Array]:
         return dict(zip(self.constraints, self.values, strict=True))
 
-    def replace(self, **parameters: Array) -> Self:
+    def replace(self, **parameters: Numeric) -> Self:
         self.free_names(tuple(parameters))
-        return dataclasses.replace(self, values=tuple((self.parameters() | parameters).values()))
+        values: tuple = tuple((self.parameters() | parameters).values())
+        return dataclasses.replace(self, values=values)
 
     def __getattr__(self, name: str) -> Array:
         if name not in dict(self.__dict__.get("declared", ())):

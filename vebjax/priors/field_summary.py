@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import lax
 
-from vebjax.numerics.arrays import Array, divide
+from vebjax.numerics.arrays import Array, Numeric, divide
 
 
 @dataclass
@@ -42,7 +42,7 @@ class FieldSummary:
     def mean(self) -> Array:
         return divide(self.seen @ self.t, self.seen @ self.d)
 
-    def spread(self, centre: Array) -> Array:
+    def spread(self, centre: Numeric) -> Array:
         """The root mean square of β about a centre, with the noise taken out, but never negligible."""
         excess = divide(self.seen @ (self.d * (self.x - centre) ** 2 - 1), self.seen @ self.d)
         return jnp.sqrt(jnp.maximum(excess, self.error**2 / jnp.sqrt(self.size + 10)))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from vebjax.laws.gaussian import Gaussian, Zero
 from vebjax.laws.mixture import Component, Mixture, ScaledExp
-from vebjax.numerics.arrays import Array, divide
+from vebjax.numerics.arrays import Array, Numeric, divide
 from vebjax.numerics.pytrees import pytree
 from vebjax.priors.constraints import LOCATION, PROBABILITY, SCALE, Constraint
 from vebjax.priors.field_summary import FieldSummary
@@ -56,7 +56,7 @@ class _FollowsError(Gaussian):
 class ShiftedSpikeSlab(SpikeSlab):
     """null_weight·δ₀ + (1 − null_weight)·N(mean, scale²)."""
 
-    mean: Array
+    mean: Numeric
     CONSTRAINTS = {"null_weight": PROBABILITY, "scale": SCALE, "mean": LOCATION}
     IS_SYMMETRIC = False
 
@@ -75,16 +75,16 @@ class ScaledSpikeSlab(SpikeSlab):
     `tilt` reads se from its precision. The density, draws and moments are those at `typical_se`.
     """
 
-    exponent: Array
-    typical_se: Array
+    exponent: Numeric
+    typical_se: Numeric
     CONSTRAINTS = {"null_weight": PROBABILITY, "scale": SCALE, "exponent": _EXPONENT, "typical_se": SCALE}
     ALWAYS_FIXED = ("typical_se",)
 
-    def _factor(self, d: Array, exponent: Array) -> Array:
+    def _factor(self, d: Numeric, exponent: Numeric) -> Array:
         """(se/typical_se)^exponent."""
         return jnp.exp(-exponent / 2 * jnp.log(jnp.where(d > 0, d * self.typical_se**2, 1)))
 
-    def _centre(self, d: Array) -> Array:
+    def _centre(self, d: Numeric) -> Numeric:
         return 0.0
 
     def at_precision(self, d: Array) -> ShiftedSpikeSlab:
@@ -108,12 +108,12 @@ class ScaledSpikeSlab(SpikeSlab):
 class ShiftedScaledSpikeSlab(ScaledSpikeSlab):
     """A `ScaledSpikeSlab` whose slab is centred on mean·(se/typical_se)^mean_exponent."""
 
-    mean: Array
-    mean_exponent: Array
+    mean: Numeric
+    mean_exponent: Numeric
     CONSTRAINTS = ScaledSpikeSlab.CONSTRAINTS | {"mean": LOCATION, "mean_exponent": _EXPONENT}
     IS_SYMMETRIC = False
 
-    def _centre(self, d: Array) -> Array:
+    def _centre(self, d: Numeric) -> Numeric:
         return self.mean * self._factor(d, self.mean_exponent)
 
     @classmethod

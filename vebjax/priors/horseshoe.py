@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from vebjax.laws.mixture import Mixture
 from vebjax.laws.quadrature import Density, Support
-from vebjax.numerics.arrays import Array
+from vebjax.numerics.arrays import Array, Numeric
 from vebjax.numerics.pytrees import pytree
 from vebjax.numerics.special import scaled_exp1
 from vebjax.priors.base import Prior
@@ -18,7 +18,7 @@ from vebjax.priors.integrated import Integrated, NormalScales
 class Horseshoe(Integrated):
     """N(0, scale²λ²) with λ half-Cauchy: a pole at zero, and Cauchy tails."""
 
-    scale: Array
+    scale: Numeric
     CONSTRAINTS = {"scale": SCALE}
     IS_SYMMETRIC = True
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from vebjax.laws.gaussian import Gaussian
 from vebjax.laws.mixture import Mixture
 from vebjax.laws.quadrature import GaussLegendre, Rule
-from vebjax.numerics.arrays import Array
+from vebjax.numerics.arrays import Array, Numeric
 from vebjax.numerics.pytrees import STATIC, pytree
 from vebjax.priors.base import Prior
 
@@ -30,13 +30,13 @@ class Integrated(Prior):
 class NormalScales(Prior):
     """A continuous scale mixture of normals, with its log scale on a grid: the sampler's form of a heavy tail."""
 
-    loc: Array
+    loc: Numeric
     weights: Array
-    scales: Array
+    scales: Numeric
     CONSTRAINTS = {}
 
     @classmethod
-    def of(cls, loc: Array, scale: Array, log_scales: Array, log_density: Array) -> Self:
+    def of(cls, loc: Numeric, scale: Numeric, log_scales: Array, log_density: Numeric) -> Self:
         """By the trapezoid rule on any smooth, increasing grid."""
         return cls(
             loc,

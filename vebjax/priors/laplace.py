@@ -3,7 +3,7 @@ from typing import Self
 from vebjax.laws.exponential import Exponential
 from vebjax.laws.gaussian import Zero
 from vebjax.laws.mixture import Mixture
-from vebjax.numerics.arrays import Array
+from vebjax.numerics.arrays import Numeric
 from vebjax.numerics.pytrees import pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import LOCATION, PROBABILITY, SCALE
@@ -12,7 +12,7 @@ from vebjax.priors.location_scale import location_scale_starts
 from vebjax.priors.spike_slab import sparse_starts
 
 
-def _sides(weight: Array, loc: Array, scale: Array) -> list[tuple[Array, Exponential]]:
+def _sides(weight: Numeric, loc: Numeric, scale: Numeric) -> list[tuple[Numeric, Exponential]]:
     return [(weight / 2, Exponential(loc, sign, scale)) for sign in (-1, 1)]
 
 
@@ -20,8 +20,8 @@ def _sides(weight: Array, loc: Array, scale: Array) -> list[tuple[Array, Exponen
 class Laplace(Prior):
     """The density exp(−|b − loc|/scale) / (2·scale)."""
 
-    loc: Array
-    scale: Array
+    loc: Numeric
+    scale: Numeric
     CONSTRAINTS = {"loc": LOCATION, "scale": SCALE}
 
     def law(self) -> Mixture:
@@ -36,8 +36,8 @@ class Laplace(Prior):
 class SpikeLaplace(Prior):
     """null_weight·δ₀ + (1 − null_weight)·Laplace(0, scale)."""
 
-    null_weight: Array
-    scale: Array
+    null_weight: Numeric
+    scale: Numeric
     CONSTRAINTS = {"null_weight": PROBABILITY, "scale": SCALE}
     IS_SYMMETRIC = True
     SPARSITY_PARAMETER = "null_weight"

@@ -5,7 +5,7 @@ import numpy as np
 
 from vebjax.laws.gaussian import normal_mixture
 from vebjax.laws.mixture import Mixture
-from vebjax.numerics.arrays import Array
+from vebjax.numerics.arrays import Array, Numeric
 from vebjax.numerics.pytrees import pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import LOCATION, SCALE, SIMPLEX
@@ -16,9 +16,9 @@ from vebjax.priors.field_summary import FieldSummary
 class NormalMixture(Prior):
     """Σₖ weights[k]·N(means[k], scales[k]²). As a class it has two components."""
 
-    weights: Array
-    means: Array
-    scales: Array
+    weights: Array | np.ndarray
+    means: Array | np.ndarray
+    scales: Array | np.ndarray
     CONSTRAINTS = {"weights": SIMPLEX, "means": LOCATION.vector(), "scales": SCALE.vector()}
 
     def law(self) -> Mixture:
@@ -32,7 +32,7 @@ class NormalMixture(Prior):
     def starts(cls, summary: FieldSummary) -> Self:
         centre, sd, rare = summary.mean, summary.spread(summary.mean), 1 / (summary.size + 2)
         # Two bumps in several proportions, a core within a halo, and one outlier on either side.
-        table = [
+        table: list[tuple[Numeric, ...]] = [
             (share, -0.9 * sd * ((1 - share) / share) ** 0.5, 0.9 * sd * (share / (1 - share)) ** 0.5, sd / 2, sd / 2)
             for share in (0.05, 0.2, 0.5, 0.8, 0.95)
         ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 
 from vebjax.laws.mixture import Component, Mixture, ScaledExp
-from vebjax.numerics.arrays import Array
+from vebjax.numerics.arrays import Array, Numeric
 from vebjax.numerics.pytrees import pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import POSITIVE, SCALE
@@ -14,7 +14,7 @@ from vebjax.priors.constraints import POSITIVE, SCALE
 @dataclass
 class _Stretched(Component):
     component: Component
-    by: Array
+    by: Numeric
 
     def __post_init__(self) -> None:
         self.mean, self.var = self.by * self.component.mean, self.by**2 * self.component.var
@@ -32,13 +32,13 @@ class _Stretched(Component):
     def mass(self, b: Array) -> Array:
         return self.component.mass(b / self.by)
 
-    def draw(self, normal: Array) -> Array:
+    def draw(self, normal: Array) -> Numeric:
         return self.by * self.component.draw(normal)
 
     def log_density(self, b: Array) -> Array:
         return self.component.log_density(b / self.by) - jnp.log(self.by)
 
-    def moment(self, order: int) -> Array:
+    def moment(self, order: int) -> Numeric:
         return self.by**order * self.component.moment(order)
 
 
@@ -46,8 +46,8 @@ class _Stretched(Component):
 class Rescaled(Prior):
     """The law of lam·sigma·G, where G has the law `shape`."""
 
-    lam: Array
-    sigma: Array
+    lam: Numeric
+    sigma: Numeric
     shape: Prior
     CONSTRAINTS = {"lam": POSITIVE, "sigma": SCALE}
     NOISE_PARAMETER = "sigma"

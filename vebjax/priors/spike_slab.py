@@ -4,7 +4,7 @@ import jax.numpy as jnp
 
 from vebjax.laws.gaussian import Gaussian, Zero
 from vebjax.laws.mixture import Mixture
-from vebjax.numerics.arrays import Array
+from vebjax.numerics.arrays import Array, Numeric
 from vebjax.numerics.pytrees import pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import PROBABILITY, SCALE
@@ -22,8 +22,8 @@ def sparse_starts(summary: FieldSummary) -> tuple[Array, Array]:
 class SpikeSlab(Prior):
     """null_weight·δ₀ + (1 − null_weight)·N(0, scale²)."""
 
-    null_weight: Array
-    scale: Array
+    null_weight: Numeric
+    scale: Numeric
     CONSTRAINTS = {"null_weight": PROBABILITY, "scale": SCALE}
     IS_SYMMETRIC = True
     SPARSITY_PARAMETER = "null_weight"

@@ -6,7 +6,7 @@ from jax.scipy.special import gammaln
 
 from vebjax.laws.mixture import Mixture
 from vebjax.laws.quadrature import Density, Rule, Support
-from vebjax.numerics.arrays import Array
+from vebjax.numerics.arrays import Array, Numeric
 from vebjax.numerics.pytrees import pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import LOCATION, POSITIVE, SCALE
@@ -15,7 +15,7 @@ from vebjax.priors.integrated import Integrated, NormalScales
 from vebjax.priors.location_scale import location_scale_starts
 
 
-def _law(df: Array, loc: Array, scale: Array, rule: Rule) -> Mixture:
+def _law(df: Numeric, loc: Numeric, scale: Numeric, rule: Rule) -> Mixture:
     constant = gammaln((df + 1) / 2) - gammaln(df / 2) - jnp.log(math.pi * df) / 2 - jnp.log(scale)
     inverse = 1 / (scale * jnp.sqrt(df))
 
@@ -25,7 +25,7 @@ def _law(df: Array, loc: Array, scale: Array, rule: Rule) -> Mixture:
     return Mixture((1.0, Density(log_density, Support.around(loc), rule, normalized=True)))
 
 
-def _as_normal_scales(df: Array, loc: Array, scale: Array) -> NormalScales:
+def _as_normal_scales(df: Numeric, loc: Numeric, scale: Numeric) -> NormalScales:
     # The log scale has a spread of 1/√(2df) and an exponential right tail: steps grow from the one to the other.
     dtype = jnp.result_type(scale)
     steps = jnp.minimum(0.6 / jnp.sqrt(df), 0.4) + (0.45 - jnp.minimum(0.6 / jnp.sqrt(df), 0.4)) / (
@@ -39,9 +39,9 @@ def _as_normal_scales(df: Array, loc: Array, scale: Array) -> NormalScales:
 class StudentT(Integrated):
     """loc + scale·T, where T has `df` degrees of freedom. Fits keep df in [0.3, 1000]: beyond that it is normal."""
 
-    df: Array
-    loc: Array
-    scale: Array
+    df: Numeric
+    loc: Numeric
+    scale: Numeric
     CONSTRAINTS = {"df": POSITIVE, "loc": LOCATION, "scale": SCALE}
     DEFAULT_BOUNDS = {"df": (0.3, 1000.0)}
 
@@ -61,8 +61,8 @@ class StudentT(Integrated):
 class Cauchy(Integrated):
     """The density 1 / (π·scale·(1 + ((b − loc)/scale)²))."""
 
-    loc: Array
-    scale: Array
+    loc: Numeric
+    scale: Numeric
     CONSTRAINTS = {"loc": LOCATION, "scale": SCALE}
 
     def law(self) -> Mixture:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 
 from vebjax.laws.gaussian import Gaussian
 from vebjax.laws.mixture import Mixture
-from vebjax.numerics.arrays import Array
+from vebjax.numerics.arrays import Numeric
 from vebjax.numerics.pytrees import pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import MAGNITUDE, SCALE
@@ -15,8 +15,8 @@ from vebjax.priors.field_summary import FieldSummary
 class SymmetricMixture(Prior):
     """½N(mean, scale²) + ½N(−mean, scale²), with mean ≥ 0."""
 
-    mean: Array
-    scale: Array
+    mean: Numeric
+    scale: Numeric
     CONSTRAINTS = {"mean": MAGNITUDE, "scale": SCALE}
     IS_SYMMETRIC = True
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from vebjax.estimation.expectations import expectations, field_law
 from vebjax.estimation.solver import solve_differentiably
 from vebjax.io.validation import warn
-from vebjax.numerics.arrays import Array, cast, float_type, is_traced
+from vebjax.numerics.arrays import Array, Numeric, cast, float_type, is_traced
 from vebjax.numerics.linalg import inverse
 from vebjax.priors.base import Fixed, Prior
 from vebjax.priors.spec import Bounds, PriorSpec
@@ -33,9 +33,9 @@ class LimitLaw(NamedTuple):
     """θ̂ is approximately N(theta + bias, covariance). `delta` is p^(3/2)/n, which sets the regime of Theorem 3.3."""
 
     theta: Array
-    bias: Array
+    bias: Numeric
     covariance: Array
-    delta: Array
+    delta: Numeric
 
     @property
     def stderr(self) -> Array:
@@ -76,7 +76,7 @@ def _functionals(prior: Prior, sigma2: Array, fixed: tuple[str, ...]) -> Functio
     return Functionals((scores.T * masses) @ scores, each.V, _kappa(prior, d, each.curvature), each.J, each.upsilon)
 
 
-def functionals(prior: Prior, sigma2: Array = 1.0, fixed: Fixed = ()) -> Functionals:
+def functionals(prior: Prior, sigma2: Numeric = 1.0, fixed: Fixed = ()) -> Functionals:
     """I, V, κ, J and υ for columns of unit length, so that d₀ = 1/σ². κ is NaN, with a warning, where E[B²] = ∞."""
     result = _functionals(prior, sigma2, PriorSpec.of(prior, fixed).fixed)
     _say_if_undefined(result.kappa, prior)
@@ -97,7 +97,7 @@ def _misspecified(spec: PriorSpec, truth: Prior, sigma2: Array) -> Misspecified:
 
 
 def misspecified(
-    prior: Prior | type[Prior], truth: Prior, sigma2: Array = 1.0, fixed: Fixed = (), bounds: Bounds = None
+    prior: Prior | type[Prior], truth: Prior, sigma2: Numeric = 1.0, fixed: Fixed = (), bounds: Bounds = None
 ) -> Misspecified:
     """Corollary 3.4, corrected: `veb`'s limit when it fits the family `prior` to coefficients from `truth`."""
     result = _misspecified(PriorSpec.of(prior, fixed, bounds), truth, sigma2)
@@ -106,7 +106,7 @@ def misspecified(
 
 
 def limit_law(
-    prior: Prior, n: Array, p: Array, sigma2: Array = 1.0, fixed: Fixed = (), truth: Prior | None = None
+    prior: Prior, n: Numeric, p: Numeric, sigma2: Numeric = 1.0, fixed: Fixed = (), truth: Prior | None = None
 ) -> LimitLaw:
     """Theorem 3.3: the law of `veb`'s estimate on an n × p design with independent entries of variance 1/n.
 

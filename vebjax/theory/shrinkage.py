@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from vebjax.numerics.arrays import Array, cast, float_type
+from vebjax.numerics.arrays import Array, Numeric, cast, float_type
 from vebjax.numerics.precision import precision
 from vebjax.priors.base import Prior
 
@@ -17,12 +17,12 @@ def theory_scale(n: float, p: int) -> float:
     return 1 / math.sqrt(n * p * math.log(max(p, 2)))
 
 
-def _beyond(prior: Prior, size: Array) -> Array:
+def _beyond(prior: Prior, size: Numeric) -> Array:
     return prior.map(lambda law, size: law.above(size) + law.cdf(-size), size)
 
 
 @jax.jit
-def tail_quantile(prior: Prior, share: Array) -> Array:
+def tail_quantile(prior: Prior, share: Numeric) -> Array:
     """The least a with P(|B| > a) ≤ share."""
     prior = cast(prior, float_type(prior))
     law = prior.law()

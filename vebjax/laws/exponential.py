@@ -11,6 +11,12 @@ from vebjax.numerics.arrays import Array, Numeric, epsilon, float_type
 from vebjax.numerics.panels import linear_rule
 from vebjax.numerics.special import normal_tail
 
+_FAR_EDGE = 5  # standard deviations, beyond which a quantile minus the edge cancels
+_QUANTILE_NEWTON_STEPS = 2  # enough out there, where the hazard is nearly constant
+# Cuts are evenly spaced in √R, so that panels widen as the density falls. They end at R ≈ 42, where e^(−R) is lost
+# in rounding.
+_LAST_ROOT, _CUTS = 6.5, 9
+
 
 @dataclass
 class _Side(Component):
@@ -21,13 +27,17 @@ class _Side(Component):
     scale: Numeric
 
     def _log_survival(self, r: Array) -> Array:
+        """log P(R > r)."""
         raise NotImplementedError
 
     def _invert(self, log_survival: Array) -> Array:
+        """The r at which `_log_survival` has that value."""
         raise NotImplementedError
 
     def _tail(self, b: Array, direction: int) -> Array:
-        beyond = self._log_survival(jnp.maximum(self.sign * (b - self.loc) / self.scale, 0))
+        """The probability above b for a direction of 1, and below it for −1."""
+        r = jnp.maximum(self.sign * (b - self.loc) / self.scale, 0)
+        beyond = self._log_survival(r)
         return jnp.exp(beyond) if direction == self.sign else -jnp.expm1(beyond)
 
     def cdf(self, b: Array) -> Array:
@@ -49,20 +59,24 @@ class Truncated(_Side):
     def __post_init__(self) -> None:
         exponent, factor, mean, var = normal_tail(self.edge)
         self.mills = ScaledExp(exponent, factor)
-        self.mean, self.var = self.loc + self.sign * self.scale * mean, self.scale**2 * var
+        self.mean = self.loc + self.sign * self.scale * mean
+        self.var = self.scale**2 * var
 
     def _log_survival(self, r: Array) -> Array:
         start, end = jnp.maximum(self.edge, 0), self.edge + r
         step = jnp.where(self.edge > 0, r, jnp.maximum(end, 0))
-        return jnp.log(normal_tail(end)[1] / self.mills.factor) - step * (start + step / 2)
+        _, end_factor, _, _ = normal_tail(end)
+        return jnp.log(end_factor / self.mills.factor) - step * (start + step / 2)
 
     def _invert(self, log_survival: Array) -> Array:
         direct = -ndtri(jnp.exp(log_survival) * ndtr(-self.edge)) - self.edge
-        # Far out that subtraction cancels. There the hazard is nearly constant, and Newton's method needs two steps.
+        # Far out that subtraction cancels. There Newton's method takes over.
         r = -2 * log_survival / (self.edge + jnp.sqrt(self.edge**2 - 2 * log_survival))
-        for _ in range(2):
-            r += (self._log_survival(r) - log_survival) * normal_tail(self.edge + r)[1]
-        return jnp.maximum(jnp.where(self.edge < 5, direct, r), 0)
+        for _ in range(_QUANTILE_NEWTON_STEPS):
+            excess = self._log_survival(r) - log_survival
+            _, mills, _, _ = normal_tail(self.edge + r)
+            r += excess * mills
+        return jnp.maximum(jnp.where(self.edge < _FAR_EDGE, direct, r), 0)
 
 
 class Exponential(_Side):
@@ -73,9 +87,11 @@ class Exponential(_Side):
         self.mean, self.var = loc + sign * scale, scale**2
 
     def tilt(self, t: Array, d: Array) -> tuple[ScaledExp, Component]:
-        width = 1 / jnp.sqrt(jnp.where(d > 0, d, epsilon(d) / self.scale**2))
+        precision = jnp.where(d > 0, d, epsilon(d) / self.scale**2)  # a negligible one stands in for zero
+        width = 1 / jnp.sqrt(precision)
         rate = 1 / self.scale
-        tilted = Truncated(self.loc, self.sign, width, jnp.multiply(rate - self.sign * (t - d * self.loc), width))
+        tilted_rate = rate - self.sign * (t - d * self.loc)
+        tilted = Truncated(self.loc, self.sign, width, edge=jnp.multiply(tilted_rate, width))
         exponent = tilted.mills.exponent + self.loc * (t - d * self.loc / 2)
         return ScaledExp(exponent, tilted.mills.factor * width * rate), tilted
 
@@ -95,11 +111,12 @@ class Exponential(_Side):
         )
 
     def cuts(self) -> Numeric:
-        return self.loc + self.sign * self.scale * jnp.linspace(0, 6.5, 9, dtype=float_type(self.scale)) ** 2
+        return self.loc + self.sign * self.scale * jnp.linspace(0, _LAST_ROOT, _CUTS, dtype=float_type(self.scale)) ** 2
 
     def landmarks(self) -> Array:
         return jnp.atleast_1d(self.loc)
 
     def rule(self, cuts: Array) -> tuple[Numeric, Array]:
-        r, lengths = linear_rule(Exponential(0.0, 1, jnp.ones((), cuts.dtype)).cuts())
+        standard = Exponential(0.0, 1, jnp.ones((), cuts.dtype))
+        r, lengths = linear_rule(standard.cuts())
         return self.loc + self.sign * self.scale * r, (jnp.exp(-r) * lengths)[None]

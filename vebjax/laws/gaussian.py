@@ -13,16 +13,22 @@ from vebjax.numerics.arrays import Array, Numeric, float_type
 from vebjax.numerics.panels import linear_rule
 
 _UNROLLED = 4  # components; more go on an array axis
-_MOST_LANDMARKS = 12
+_MOST_LANDMARKS = 12  # each costs an expectation a few hundred nodes
+_SPAN = 9  # standard deviations, beyond which the density is lost in rounding
+_CUTS = 13  # across that span
+_CUTS_OF_MANY = 7  # fewer for each of many components, since every one is cut at the scales of all
 
 
 def _thinned(points: Numeric) -> Array:
     points = jnp.atleast_1d(points)
-    return points[:: -(-len(points) // _MOST_LANDMARKS)]
+    stride = math.ceil(len(points) / _MOST_LANDMARKS)
+    return points[::stride]
 
 
 @dataclass
 class Atom(Component):
+    """A point mass at `mean`."""
+
     mean: Numeric
     var: Numeric = 0.0
 
@@ -91,9 +97,9 @@ class Gaussian(Component):
 
     def tilt(self, t: Array, d: Array) -> tuple[ScaledExp, Component]:
         _, root, var = _shrink(self.var, d)
-        pull = t - d * self.mean
-        exponent = self.mean * (t + pull) / 2 + pull * pull * var / 2
-        return ScaledExp(exponent, root), Gaussian(self.mean + pull * var, var)
+        centred_t = t - d * self.mean
+        exponent = self.mean * (t + centred_t) / 2 + centred_t * centred_t * var / 2
+        return ScaledExp(exponent, root), Gaussian(self.mean + centred_t * var, var)
 
     def envelope(self, d: Array) -> tuple[Array, Array]:
         _, root, var = _shrink(self.var, d)
@@ -115,10 +121,11 @@ class Gaussian(Component):
         return self.mean + jnp.sqrt(self.var) * normal
 
     def log_density(self, b: Array) -> Array:
-        spread = jnp.log(2 * math.pi * jnp.where(self.var > 0, self.var, 1))
-        return jnp.where(self.var > 0, -(self._standardize(b) ** 2 + spread) / 2, -jnp.inf)
+        log_constant = jnp.log(2 * math.pi * jnp.where(self.var > 0, self.var, 1))
+        return jnp.where(self.var > 0, -(self._standardize(b) ** 2 + log_constant) / 2, -jnp.inf)
 
     def moment(self, order: int) -> Numeric:
+        # E[Bᵏ⁺¹] = mean·E[Bᵏ] + k·var·E[Bᵏ⁻¹]
         before: Numeric = 0.0
         current: Numeric = 1.0
         for k in range(order):
@@ -126,7 +133,8 @@ class Gaussian(Component):
         return current
 
     def cuts(self) -> Numeric:
-        steps = jnp.linspace(-9, 9, 13 if jnp.size(self.var) <= _UNROLLED else 7, dtype=float_type(self.var))
+        count = _CUTS if jnp.size(self.var) <= _UNROLLED else _CUTS_OF_MANY
+        steps = jnp.linspace(-_SPAN, _SPAN, count, dtype=float_type(self.var))
         return jax.vmap(self.draw)(steps)
 
     def landmarks(self) -> Array:
@@ -136,10 +144,15 @@ class Gaussian(Component):
         nodes, lengths = linear_rule(cuts)
         smooth = jnp.exp(jax.vmap(self.log_density, out_axes=-1)(nodes)) * lengths
         mean, var = (jnp.atleast_1d(value) for value in jnp.broadcast_arrays(self.mean, self.var))
-        return jnp.hstack([nodes, mean]), jnp.hstack([jnp.atleast_2d(smooth), jnp.diag((var == 0).astype(var.dtype))])
+        # Each mean is a node too, which holds all the mass of a component of no variance.
+        nodes = jnp.hstack([nodes, mean])
+        smooth = jnp.atleast_2d(smooth)
+        atoms = jnp.diag((var == 0).astype(var.dtype))
+        return nodes, jnp.hstack([smooth, atoms])
 
 
 def normal_mixture(weights: Array | np.ndarray, means: Array | np.ndarray, scales: Array | np.ndarray) -> Mixture:
+    """Σₖ weights[k]·N(means[k], scales[k]²), with each argument (K,)."""
     if len(weights) > _UNROLLED:
         return Mixture((weights, Gaussian(means, scales**2)))
     means = jnp.broadcast_to(means, scales.shape)

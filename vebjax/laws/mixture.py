@@ -11,6 +11,10 @@ from jax import lax
 from vebjax.numerics.arrays import Array, Numeric, by_precision, take
 from vebjax.numerics.special import known_exp, log, reciprocal
 
+# Caps on an exponent over the shift, in float64 and float32. Only components of weight zero reach them, and their
+# derivatives must not overflow.
+_EXPONENT_CEILINGS = 150.0, 20.0
+
 
 class ScaledExp(NamedTuple):
     """The number factor·exp(exponent). Keeping the two apart saves a logarithm per component."""
@@ -54,6 +58,7 @@ class Component:
         raise NotImplementedError
 
     def moment(self, order: int) -> Numeric:
+        """E[B^order]."""
         raise NotImplementedError
 
     def cuts(self) -> Numeric:
@@ -73,48 +78,59 @@ def _total(terms: Iterable[Numeric]) -> Array:
     return functools.reduce(operator.add, (jnp.sum(term) for term in terms))
 
 
-def _weigh(weights: Sequence[Numeric], heights: Sequence[ScaledExp]) -> tuple[Array, list[Numeric]]:
-    """A shift, and each weight·height over exp(shift).
+def _weigh(weights: Sequence[Numeric], values: Sequence[ScaledExp]) -> tuple[Array, list[Numeric]]:
+    """A shift, and each weight·value over exp(shift), as in log-sum-exp.
 
     The terms are linear in the weights, so a weight of zero keeps its true derivative.
     """
-    pairs = list(zip(weights, heights, strict=True))
-    present = [jnp.max(jnp.where(weight > 0, height.exponent, -jnp.inf)) for weight, height in pairs]
-    shift = lax.stop_gradient(functools.reduce(jnp.maximum, present))
+    pairs = list(zip(weights, values, strict=True))
+    largest = [jnp.max(jnp.where(weight > 0, value.exponent, -jnp.inf)) for weight, value in pairs]
+    shift = lax.stop_gradient(functools.reduce(jnp.maximum, largest))
     shift = jnp.maximum(shift, jnp.finfo(shift.dtype).min)
-    ceiling = by_precision(shift, 150.0, 20.0)  # only components of weight zero reach it
-    excesses = [jnp.where((excess := height.exponent - shift) < ceiling, excess, ceiling) for height in heights]
+    ceiling = by_precision(shift, *_EXPONENT_CEILINGS)
+
+    def capped(excess: Numeric) -> Array:
+        return jnp.where(excess < ceiling, excess, ceiling)
+
+    excesses = [capped(value.exponent - shift) for value in values]
     if len(excesses) == 2 and not any(map(jnp.ndim, excesses)):
         # One of the two is zero, so one exponential serves.
         other = lax.stop_gradient(jnp.exp(excesses[0] + excesses[1]))
         powers = [known_exp(excess, jnp.where(excess == 0, 1, other)) for excess in excesses]
     else:
         powers = [jnp.exp(excess) for excess in excesses]
-    return shift, [weight * height.factor * power for (weight, height), power in zip(pairs, powers, strict=True)]
+    return shift, [weight * value.factor * power for (weight, value), power in zip(pairs, powers, strict=True)]
 
 
 class Mixture:
-    """Σₖ weights[k]·parts[k]. Scalar parts are unrolled, which is much faster than a short array axis."""
+    """Σₖ weights[k]·components[k], made from (weight, component) pairs. Its methods take scalars, as a `Component`'s.
+
+    A weight may be a vector, for a vector of components. Scalar ones are unrolled, which is much faster than a short
+    array axis.
+    """
 
     def __init__(self, *components: tuple[Numeric, Component]) -> None:
         self.weights: tuple[Numeric, ...] = tuple(weight for weight, _ in components)
         self.components: tuple[Component, ...] = tuple(component for _, component in components)
 
     def average(self, quantity: Callable[[Component], Numeric]) -> Array:
+        """Σₖ weights[k]·quantity(components[k])."""
         return _total(
             weight * quantity(component) for weight, component in zip(self.weights, self.components, strict=True)
         )
 
     def tilt(self, t: Array, d: Array) -> tuple[Array, "Mixture"]:
         """F = log ∫ exp(tb − db²/2) dμ(b), and the tilted law."""
-        heights, components = zip(*(component.tilt(t, d) for component in self.components), strict=True)
-        if len(components) == 1 and jnp.ndim(self.weights[0]) == 0:
-            return heights[0].exponent + log(heights[0].factor + 0 * t), Mixture((1.0, components[0]))
-        shift, terms = _weigh(self.weights, heights)
+        integrals, tilted = zip(*(component.tilt(t, d) for component in self.components), strict=True)
+        if len(tilted) == 1 and jnp.ndim(self.weights[0]) == 0:
+            exponent, factor = integrals[0]
+            # Adding 0·t gives a constant factor the type of t.
+            return exponent + log(factor + 0 * t), Mixture((1.0, tilted[0]))
+        shift, terms = _weigh(self.weights, integrals)
         total = _total(terms)
-        return shift + log(total), Mixture(
-            *((term * reciprocal(total), component) for term, component in zip(terms, components, strict=True))
-        )
+        log_norm = shift + log(total)
+        weights = [term * reciprocal(total) for term in terms]
+        return log_norm, Mixture(*zip(weights, tilted, strict=True))
 
     @property
     def mean(self) -> Array:
@@ -137,7 +153,7 @@ class Mixture:
     def moment(self, order: int) -> Array:
         return self.average(lambda component: component.moment(order))
 
-    def _heights_at(self, b: Array) -> list[ScaledExp]:
+    def _densities_at(self, b: Array) -> list[ScaledExp]:
         """Densities with respect to the base measure: counting on the atoms, length elsewhere."""
         masses = [component.mass(b) for component in self.components]
         on_atom = _total(masses) > 0
@@ -147,29 +163,34 @@ class Mixture:
         ]
 
     def log_prob(self, b: Array) -> Array:
-        shift, terms = _weigh(self.weights, self._heights_at(b))
+        """The log of the mass at b if an atom is there, and otherwise of the density."""
+        shift, terms = _weigh(self.weights, self._densities_at(b))
         return shift + log(_total(terms))
 
     def origin(self, b: Array) -> Array:
         """The probability that each component gave rise to b."""
-        terms = jnp.hstack(_weigh(self.weights, self._heights_at(b))[1])
-        return terms / terms.sum()
+        _, terms = _weigh(self.weights, self._densities_at(b))
+        odds = jnp.hstack(terms)
+        return odds / odds.sum()
 
     def draw(self, uniform: Array, normal: Array) -> Array:
         """The uniform picks a component, and the normal a value from it."""
         result: Any = None
-        passed: Numeric = 0.0
+        cumulative: Numeric = 0.0
         for weight, component in zip(self.weights, self.components, strict=True):
             value = component.draw(normal)
             if jnp.ndim(weight):
-                index = jnp.sum(passed + jnp.cumsum(weight)[:-1] <= uniform)
+                index = jnp.sum(cumulative + jnp.cumsum(weight)[:-1] <= uniform)
                 value = take(jnp.broadcast_to(value, jnp.shape(weight)), index)
-            result = value if result is None else jnp.where(uniform < passed, result, value)
-            passed = passed + jnp.sum(weight)
+            result = value if result is None else jnp.where(uniform < cumulative, result, value)
+            cumulative = cumulative + jnp.sum(weight)
         return result
 
     def first_part_bound(self, uniform: Array, d: Array) -> Array:
-        """Where the first part is the atom at zero: a t² below which `uniform` is sure to pick it after the tilt."""
+        """With the atom at zero first: a t² below which `uniform` is sure to pick it after the tilt.
+
+        The tilt leaves that atom a probability of at least w₀ / (w₀ + rest·exp(curvature·t²/2)), by the envelopes.
+        """
         factors, curvatures = zip(*(component.envelope(d) for component in self.components[1:]), strict=True)
         rest = _total(weight * factor for weight, factor in zip(self.weights[1:], factors, strict=True))
         curvature = functools.reduce(jnp.maximum, map(jnp.max, curvatures))
@@ -182,7 +203,7 @@ class Mixture:
         return jnp.hstack([component.landmarks() for component in self.components])
 
     def rule(self) -> tuple[Array, Array]:
-        """Nodes and probabilities for expectations under the law. Every part is cut at the scales of all."""
+        """Nodes and probabilities for expectations under the law. Every component is cut at the scales of all."""
         cuts = lax.stop_gradient(self.cuts())
         nodes, masses = [], []
         for weight, component in zip(self.weights, self.components, strict=True):

@@ -13,6 +13,8 @@ Array: TypeAlias = jax.Array  # tracers too
 Numeric: TypeAlias = jax.Array | np.ndarray | float
 Tree = TypeVar("Tree")
 
+_TINY_POWER = 0.45  # of the smallest normal number: just under ½, so that the square is still normal
+
 
 def float_type(*trees: Any) -> np.dtype:
     """The floating type that the leaves promote to. Python numbers follow the arrays."""
@@ -20,19 +22,22 @@ def float_type(*trees: Any) -> np.dtype:
 
 
 def cast(tree: Tree, dtype: np.dtype) -> Tree:
+    """The tree with every leaf a JAX array of that type."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
 
 
 def epsilon(x: Numeric) -> float:
+    """The machine epsilon of x's floating type."""
     return float(jnp.finfo(float_type(x)).eps)
 
 
 def tiny(x: Numeric) -> float:
     """A positive number that is negligible in any units, yet whose square does not underflow."""
-    return float(jnp.finfo(float_type(x)).tiny) ** 0.45
+    return float(jnp.finfo(float_type(x)).tiny) ** _TINY_POWER
 
 
 def by_precision(x: Numeric, double: float, single: float) -> float:
+    """One of two constants, for x in float64 and in float32."""
     return double if float_type(x) == np.float64 else single
 
 
@@ -41,10 +46,12 @@ def is_traced(tree: Any) -> bool:
 
 
 def choose(condition: Numeric, if_true: Tree, if_false: Tree) -> Tree:
+    """`jnp.where` on every leaf."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
 def rows(tree: Tree, index: Any) -> Tree:
+    """`leaf[index]` for every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
@@ -59,6 +66,7 @@ def take(array: Array, index: Array | int) -> Array:
 
 
 def put(array: Array, index: Array | int, value: Array) -> Array:
+    """The array with `value` at `index`: the counterpart of `take`."""
     return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
 
 
@@ -81,7 +89,7 @@ def _chunks(arrays: Any, size: int) -> tuple[Any, int]:
 
 
 def map_in_chunks(function: Callable[..., Tree], arrays: tuple, size: int) -> Tree:
-    """`vmap` in bounded memory, in reverse mode too."""
+    """`vmap(function)(*arrays)` on at most `size` rows at a time, so that memory is bounded, in reverse mode too."""
     if len(jax.tree.leaves(arrays)[0]) <= size:
         return jax.vmap(function)(*arrays)
     chunks, length = _chunks(arrays, size)

@@ -15,16 +15,22 @@ from vebjax.numerics.arrays import is_traced, map_in_chunks, rows
 from vebjax.numerics.devices import CORES, accelerator_bytes, all_devices, for_sweeps, local_device, on_cpu, platform
 from vebjax.numerics.kernels import jit_with_kernels
 
-_CPU_CHUNK_ROWS, _CPU_CHUNK_BYTES = 256, 2**24
+# A call takes enough problems to repay its dispatch, and few enough that the cores share the work and memory evenly.
+_CPU_CHUNK_ROWS = 256
+_CPU_CHUNK_BYTES = 2**24
+_DEVICE_CHUNK_ROWS = 2**15  # an accelerator needs far more problems a call to be kept busy
+_SWEEP_LANES = 4096  # problems a call on an accelerator, where that must be fixed so that one program serves
+_STREAMS = 4  # threads that feed a single accelerator, so that copying overlaps computing
 _SMALL = 256  # entries, up to which passing an array with each call costs less than placing it once
-_DEVICE_CHUNK_ROWS, _SWEEP_LANES, _STREAMS = 2**15, 4096, 4
 _WORKSPACE = 64  # an accelerator's working memory per byte of a problem's input and output, generously
 
 
 def in_parallel(function: Callable[[Any], Any], items: Iterable[Any], threads: int = CORES) -> list[Any]:
     """`map` on all cores. JAX's settings are per thread, so the caller's are carried over."""
     items = list(items)
-    x64, matmul, device = jax.enable_x64.value, jax.default_matmul_precision.value, jax.default_device.value
+    x64 = jax.enable_x64.value
+    matmul = jax.default_matmul_precision.value
+    device = jax.default_device.value
 
     def run(item: Any) -> Any:
         with jax.enable_x64(x64), jax.default_matmul_precision(matmul), jax.default_device(device):
@@ -37,6 +43,8 @@ def in_parallel(function: Callable[[Any], Any], items: Iterable[Any], threads: i
 
 
 def _over_rows(function: Callable, lanes: int, shared: tuple, chunk: tuple) -> Any:
+    """The traced part of a batch: `lanes` problems at a time."""
+
     def one(*problem: Any) -> Any:
         return function(*shared, *problem)
 
@@ -45,6 +53,7 @@ def _over_rows(function: Callable, lanes: int, shared: tuple, chunk: tuple) -> A
 
 @functools.lru_cache(maxsize=512)
 def _compiled(function: Callable, lanes: int, mesh: Mesh | None, sweeps: bool, _platform: str) -> Callable:
+    """`_platform` only keys the cache: traced code differs between a CPU and an accelerator."""
     run = functools.partial(_over_rows, function, lanes)
     jit: Callable = jit_with_kernels if sweeps else jax.jit
     if mesh is None:
@@ -55,6 +64,7 @@ def _compiled(function: Callable, lanes: int, mesh: Mesh | None, sweeps: bool, _
 
 
 def _place(tree: Any, mesh: Mesh | None, *axes: str) -> Any:
+    """Put arrays on the local device, or on a mesh: split along `axes`, and otherwise copied to each device."""
     if mesh is None:
         device = local_device()
         return jax.tree.map(lambda x: x if _goes_as_it_is(x) else jax.device_put(x, device), tree)
@@ -72,7 +82,10 @@ def _rows_per_worker(count: int, workers: int, row_bytes: int) -> int:
         most = min(_CPU_CHUNK_ROWS, _CPU_CHUNK_BYTES // row_bytes)
     else:
         most = min(_DEVICE_CHUNK_ROWS, accelerator_bytes() // (_WORKSPACE * row_bytes))
-    return 1 << max(min((-(-count // workers) - 1).bit_length(), most.bit_length() - 1), 0)
+    even_share = -(-count // workers)
+    log_share = (even_share - 1).bit_length()  # rounded up
+    log_most = most.bit_length() - 1  # rounded down
+    return 1 << max(min(log_share, log_most), 0)
 
 
 def run_batch(
@@ -86,9 +99,14 @@ def run_batch(
 ) -> Any:
     """Stack `function(*shared, *problem)` over the leading axis of `problems`, as NumPy arrays.
 
-    `row_bytes` is the memory that one problem needs, where that is far more than its input. `sweeps` marks a
-    function whose time goes into scalar loops. `singly` fixes the size of a call, for batches that keep shrinking: one
-    problem on a CPU.
+    Args:
+        function: A pure function of one problem. Compiled code is cached under it.
+        shared: Pytrees that every problem is given whole.
+        problems: Pytrees whose leaves are (R, ...), for R problems.
+        lanes: How many problems a CPU core takes at once.
+        row_bytes: The memory that one problem needs, where that is far more than its input.
+        sweeps: Whether the function's time goes into scalar loops.
+        singly: Fix the size of a call (one problem, on a CPU), so that a batch that keeps shrinking compiles once.
     """
     if is_traced((shared, problems)):
         return _over_rows(function, lanes, shared, problems)
@@ -96,23 +114,34 @@ def run_batch(
     count = len(jax.tree.leaves(problems)[0])
     row_bytes += sum(leaf.nbytes for leaf in jax.tree.leaves(problems)) // count
     with for_sweeps(count) if sweeps else contextlib.nullcontext():
-        mesh = Mesh(all_devices(), ("problems",)) if len(all_devices()) > 1 and count > 1 else None
-        size = _rows_per_worker(count, mesh.size if mesh else CORES if on_cpu() else 1, row_bytes)
-        size = (1 if on_cpu() else _SWEEP_LANES) if singly else size
-        compiled = _compiled(function, min(lanes, size) if on_cpu() else size, mesh, sweeps, platform())
+        is_spread = len(all_devices()) > 1 and count > 1
+        mesh = Mesh(all_devices(), ("problems",)) if is_spread else None
+        local_workers = CORES if on_cpu() else 1
+        size = _rows_per_worker(count, mesh.size if mesh else local_workers, row_bytes)
+        if singly:
+            size = 1 if on_cpu() else _SWEEP_LANES
+        lanes = min(lanes, size) if on_cpu() else size
+        compiled = _compiled(function, lanes, mesh, sweeps, platform())
         return _in_chunks(functools.partial(compiled, _place(shared, mesh)), problems, size, mesh)
 
 
 def _in_chunks(compiled: Callable, problems: tuple, size: int, mesh: Mesh | None) -> Any:
-    count, size = len(jax.tree.leaves(problems)[0]), size * (mesh.size if mesh else 1)
+    """Call `compiled` on `size` problems a device at a time, and join the results."""
+    count = len(jax.tree.leaves(problems)[0])
+    size *= mesh.size if mesh else 1
 
     def run(start: int) -> Any:
         end = start + size
-        chunk = rows(problems, slice(start, end) if end <= count else np.minimum(np.arange(start, end), count - 1))
-        return jax.device_get(compiled(chunk if on_cpu() and not mesh else _place(chunk, mesh, "problems")))
+        # The last chunk is filled by repeating the last problem.
+        index = slice(start, end) if end <= count else np.minimum(np.arange(start, end), count - 1)
+        chunk = rows(problems, index)
+        if mesh or not on_cpu():
+            chunk = _place(chunk, mesh, "problems")
+        return jax.device_get(compiled(chunk))
 
-    # Processes must make their calls in one order. On a single accelerator, threads overlap copying with computing.
-    results = in_parallel(run, range(0, count, size), 1 if mesh else CORES if on_cpu() else _STREAMS)
+    local_threads = CORES if on_cpu() else _STREAMS
+    threads = 1 if mesh else local_threads  # processes must make their calls in one order
+    results = in_parallel(run, range(0, count, size), threads)
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
 
 
@@ -122,8 +151,9 @@ def one_per_device(function: Callable[[int], Any], numbers: range) -> Iterator[A
     own = [k for k, device in enumerate(devices) if device.process_index == jax.process_index()]
 
     def run(job: tuple[int, int]) -> Any:
-        with jax.default_device(devices[job[0]]):
-            return function(job[1])
+        place, number = job
+        with jax.default_device(devices[place]):
+            return function(number)
 
     for first in range(0, len(numbers), len(devices)):
         turn = numbers[first : first + len(devices)]
@@ -133,16 +163,21 @@ def one_per_device(function: Callable[[int], Any], numbers: range) -> Iterator[A
             from jax.experimental.multihost_utils import process_allgather
 
             results = in_parallel(run, [(k, turn[k % len(turn)]) for k in own])
-            gathered = process_allgather(jax.tree.map(lambda *each: np.stack(each), *results), tiled=True)
+            stacked = jax.tree.map(lambda *each: np.stack(each), *results)
+            gathered = process_allgather(stacked, tiled=True)
             yield from (rows(gathered, k) for k in range(len(turn)))
 
 
 def batch(function: Callable, *, lanes: int = 1) -> Callable:
     """Like `jax.vmap(function)`, but compiled, in bounded memory, and spread over cores, devices and processes.
 
-    Every positional argument is mapped over its leading axis, and the results are NumPy arrays. `lanes` is how many
-    problems a CPU core takes at once: more pays only for matrix products, since lanes wait for the slowest. Keep
-    `function` between calls, as compiled code is cached under it.
+    Args:
+        function: A pure function of one problem. Keep it between calls, as compiled code is cached under it.
+        lanes: How many problems a CPU core takes at once. More pays only for matrix products, since lanes wait for
+            the slowest.
+
+    Returns:
+        A function whose positional arguments are (R, ...), for R problems, as are its results, in NumPy arrays.
 
     >>> fit_all = vb.batch(lambda t: vb.estimate(vb.SpikeSlab(0.5, 1.0), t, 1.0))
     >>> fit_all(fields).prior.scale

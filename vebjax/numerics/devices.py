@@ -17,7 +17,8 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 _SMALL_ACCELERATOR = 2**32  # bytes, assumed where the allocator keeps no statistics
 # Where each version of Linux's control groups keeps its limit, by the controller's name.
 _CGROUP_LIMITS = {"": ("sys/fs/cgroup", "memory.max"), "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes")}
-_LIMITING = threading.RLock()
+_LIMITING = threading.RLock()  # held by the thread that has limited BLAS
+_ACCELERATOR_CHUNKS = 64  # a CPU's chunks that an accelerator takes at once
 _SWEEPS_A_CORE = 32  # problems at once, from which an accelerator sweeps faster than the host's cores
 
 
@@ -33,10 +34,11 @@ def on_cpu() -> bool:
 
 def chunk_size(for_cpu: int) -> int:
     """Chunks that fit a CPU's cache would leave an accelerator idle."""
-    return for_cpu if on_cpu() else 64 * for_cpu
+    return for_cpu if on_cpu() else _ACCELERATOR_CHUNKS * for_cpu
 
 
 def local_device() -> jax.Device:
+    """The first device that belongs to this process."""
     return next(device for device in all_devices() if device.process_index == jax.process_index())
 
 
@@ -61,6 +63,7 @@ def agreed(what: str, value: int) -> int:
 
 
 def accelerator_bytes() -> int:
+    """The memory of one accelerator: the least, if processes differ."""
     statistics = local_device().memory_stats() or {}
     return agreed("memory", statistics.get("bytes_limit") or _SMALL_ACCELERATOR)
 
@@ -68,8 +71,10 @@ def accelerator_bytes() -> int:
 @functools.cache
 def memory_limit(root: Path = Path("/")) -> int:
     """The host's memory in bytes, or less if a container or a job scheduler allows less."""
-    limits, listing = [psutil.virtual_memory().total], root / "proc/self/cgroup"
-    for line in listing.read_text().splitlines() if listing.exists() else ():
+    limits = [psutil.virtual_memory().total]
+    listing = root / "proc/self/cgroup"
+    lines = listing.read_text().splitlines() if listing.exists() else []
+    for line in lines:
         _, controllers, group = line.split(":", 2)
         if controllers in _CGROUP_LIMITS:
             mount, name = _CGROUP_LIMITS[controllers]
@@ -82,7 +87,8 @@ def memory_limit(root: Path = Path("/")) -> int:
 
 def host() -> jax.Device:
     """The CPU, unless JAX was told to leave it out."""
-    return jax.local_devices(backend="cpu" if "cpu" in (jax.config.values["jax_platforms"] or "cpu") else None)[0]
+    platforms = jax.config.values["jax_platforms"] or "cpu"
+    return jax.local_devices(backend="cpu" if "cpu" in platforms else None)[0]
 
 
 @functools.lru_cache(maxsize=1)

@@ -54,13 +54,17 @@ def as_one_kernel(loops: Callable[[], Result], is_plain: bool) -> Result:
 
     def kernel(*inputs: Any) -> tuple[list, Any]:
         # XLA aborts on a kernel with an input that optimisation has left unused, so one entry of each is read.
-        touched = sum(jnp.ravel(jax.random.key_data(x) if _is_key(x) else x)[:1].astype(float).sum() for x in inputs)
+        touched = sum(_first_entry(x) for x in inputs)
         return jax.core.eval_jaxpr(closed.jaxpr, inputs), touched
 
     call = xla_metadata_call(kernel, xla_cpu_small_call="true", inlineable="false")
-    outputs, _ = lax.optimization_barrier(call(*lax.optimization_barrier(closed.consts)))
+    inputs = lax.optimization_barrier(closed.consts)
+    outputs, _ = lax.optimization_barrier(call(*inputs))
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
-def _is_key(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+def _first_entry(x: jax.Array) -> jax.Array:
+    """As a float, whatever the array holds. That of an empty array is 0."""
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        x = jax.random.key_data(x)
+    return jnp.ravel(x)[:1].astype(float).sum()

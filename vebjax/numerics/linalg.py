@@ -1,11 +1,22 @@
 """Linear algebra for the small matrices of θ, safe under `vmap`."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import sequential_vmap
 
 from vebjax.numerics.arrays import Array, by_precision, tiny
+
+# The least pivot, relative to its diagonal entry, in float64 and float32: anything smaller is mostly rounding.
+_PIVOT_FLOORS = 1e-12, 1e-6
+_UNROLLED = 3  # columns; more go in a loop, which keeps the program small
+
+
+class _Elimination(NamedTuple):
+    table: Array  # the matrix, with the right-hand sides beside it
+    smallest_pivot: Array
 
 
 def restrict(matrix: Array, keep: Array) -> Array:
@@ -18,35 +29,39 @@ def eliminate(matrix: Array, right: Array) -> tuple[Array, Array]:
 
     Gauss–Jordan elimination in plain array operations: at these sizes a LAPACK call costs more than the
     arithmetic, and batched ones can deadlock. The floor on pivots is relative, so units do not matter.
+    `matrix` is (k, k), and `right` is (k,) or (k, m).
     """
     size = len(matrix)
     diagonal = jnp.abs(matrix.ravel()[:: size + 1]) + tiny(matrix)
-    floor = by_precision(matrix, 1e-12, 1e-6)
+    floor = by_precision(matrix, *_PIVOT_FLOORS)
 
-    def clear_column(k: Array | int, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        table, smallest = state
+    def clear_column(k: Array | int, state: _Elimination) -> _Elimination:
+        table = state.table
         pivot = table[k, k]
         row = table[k] / jnp.maximum(jnp.abs(pivot), floor * diagonal[k])
-        table = jnp.where((jnp.arange(size) == k)[:, None], row, table - table[:, k, None] * row)
-        return table, jnp.minimum(smallest, pivot / diagonal[k])
+        is_pivot_row = (jnp.arange(size) == k)[:, None]
+        table = jnp.where(is_pivot_row, row, table - table[:, k, None] * row)
+        return _Elimination(table, jnp.minimum(state.smallest_pivot, pivot / diagonal[k]))
 
-    state = jnp.column_stack([matrix, right]), jnp.ones((), matrix.dtype)
-    if size <= 3:
+    state = _Elimination(jnp.column_stack([matrix, right]), jnp.ones((), matrix.dtype))
+    if size <= _UNROLLED:
         for k in range(size):
             state = clear_column(k, state)
     else:
         state = lax.fori_loop(0, size, clear_column, state)
-    return state[0][:, size:].reshape(right.shape), state[1]
+    return state.table[:, size:].reshape(right.shape), state.smallest_pivot
 
 
 def inverse(matrix: Array) -> Array:
     """The inverse of an information matrix: huge where it is near singular, zero where it has no information."""
     informed = jnp.diagonal(matrix) > tiny(matrix)
-    return eliminate(restrict(matrix, informed), jnp.diag(informed.astype(matrix.dtype)))[0]
+    solution, _ = eliminate(restrict(matrix, informed), jnp.diag(informed.astype(matrix.dtype)))
+    return solution
 
 
 def is_positive_definite(matrix: Array) -> Array:
-    return eliminate(matrix, jnp.diagonal(matrix))[1] > 0
+    _, smallest_pivot = eliminate(matrix, jnp.diagonal(matrix))
+    return smallest_pivot > 0
 
 
 def small_cholesky(matrix: Array) -> Array:

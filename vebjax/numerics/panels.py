@@ -7,7 +7,7 @@ import numpy as np
 
 from vebjax.numerics.arrays import Array, Numeric
 
-ORDER = 8
+ORDER = 8  # nodes a panel: exact for polynomials of degree 15
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(ORDER)
 
 
@@ -19,7 +19,7 @@ def sort_short(values: Array) -> Array:
 
 
 def linear_rule(cuts: Numeric) -> tuple[Array, Array]:
-    """Nodes and weights between the sorted cuts."""
+    """Nodes and weights, each (ORDER·(m − 1),), on the panels between m cuts, in any order."""
     cuts = jnp.sort(cuts)
     half = jnp.diff(cuts)[:, None] / 2
     nodes = cuts[:-1, None] + half * (1 + _NODES).astype(cuts.dtype)
@@ -38,12 +38,17 @@ class Panels(NamedTuple):
 
     @classmethod
     def between(cls, cuts: Array, anchors: Array, gap: float, splits: int = 1) -> "Panels":
-        """Panels between sorted cuts, each about the nearer of two anchors, and `gap` or more away from it."""
+        """Panels between sorted cuts, each about the nearer of two anchors, and `gap` or more away from it.
+
+        Each is divided into `splits`. One that straddles or touches its anchor gets no growth, and so no weight.
+        """
         left, right = cuts[:-1], cuts[1:]
         anchor = jnp.where(left + right <= anchors[0] + anchors[1], anchors[0], anchors[1])
         start, end = left - anchor, right - anchor
-        usable = (jnp.sign(start) == jnp.sign(end)) & (jnp.minimum(abs(start), abs(end)) >= gap / 2)
-        growth = jnp.where(usable, jnp.log1p((right - left) / jnp.where(usable, start, 1)), 0) / splits
+        on_one_side = jnp.sign(start) == jnp.sign(end)
+        usable = on_one_side & (jnp.minimum(abs(start), abs(end)) >= gap / 2)
+        log_ratio = jnp.log1p((right - left) / jnp.where(usable, start, 1))
+        growth = jnp.where(usable, log_ratio, 0) / splits
         offset = start[:, None] * jnp.exp(growth[:, None] * jnp.arange(splits, dtype=cuts.dtype))
         return cls(jnp.repeat(anchor, splits), offset.ravel(), jnp.repeat(growth, splits))
 
@@ -59,6 +64,8 @@ class Panels(NamedTuple):
 
     def rule(self, upto: Array | float = 1.0) -> tuple[Array, Array]:
         """Nodes and weights for s in [0, upto], with the nodes of a panel along a new first axis."""
-        shape, dtype = (ORDER,) + (1,) * self.offset.ndim, self.offset.dtype
-        nodes, slope = self.at(upto * ((1 + _NODES) / 2).astype(dtype).reshape(shape))
-        return nodes, slope * upto * (_WEIGHTS / 2).astype(dtype).reshape(shape)
+        shape = (ORDER,) + (1,) * self.offset.ndim
+        unit_nodes = ((1 + _NODES) / 2).astype(self.offset.dtype).reshape(shape)
+        unit_weights = (_WEIGHTS / 2).astype(self.offset.dtype).reshape(shape)
+        nodes, slope = self.at(upto * unit_nodes)
+        return nodes, slope * upto * unit_weights

@@ -13,7 +13,10 @@ Value = TypeVar("Value")
 
 @contextlib.contextmanager
 def precision(dtype: Any) -> Iterator[None]:
-    """Products are at full precision too: GPUs would otherwise round float32 ones to ten bits."""
+    """Compute in float64 or float32 within the block.
+
+    Products are at full precision too: GPUs would otherwise round float32 ones to ten bits.
+    """
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float64 or float32, got {dtype!r}")
     with jax.enable_x64(np.dtype(dtype) == np.float64), jax.default_matmul_precision("highest"):

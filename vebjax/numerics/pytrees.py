@@ -19,7 +19,8 @@ def pytree(cls: Class) -> Class:
     `jax.tree_util.register_dataclass` will not do: it gives two classes with as many fields equal tree structures, so
     on a hash collision `jit` runs code compiled for the other class. Here the class is part of the structure.
     """
-    fields = dataclasses.fields(dataclasses.dataclass(frozen=True, repr=False, eq=False)(cls))
+    frozen: Any = dataclasses.dataclass(frozen=True, repr=False, eq=False)(cls)
+    fields = dataclasses.fields(frozen)
     static = [field.name for field in fields if field.metadata.get("static")]
     dynamic = [field.name for field in fields if field.name not in static]
 
@@ -31,8 +32,9 @@ def pytree(cls: Class) -> Class:
         return list(zip(map(jax.tree_util.GetAttrKey, dynamic), children, strict=True)), structure
 
     def unflatten(structure: tuple, children: Any) -> Any:
-        node: Any = object.__new__(cls)
-        node.__dict__.update(zip(static + dynamic, (*structure[1:], *children), strict=True))
+        _, *static_values = structure
+        node: Any = object.__new__(cls)  # without `__post_init__`, which would run again on tracers
+        node.__dict__.update(zip(static + dynamic, (*static_values, *children), strict=True))
         return node
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)

@@ -12,7 +12,19 @@ from jax import lax
 from vebjax.numerics.arrays import Array
 
 SQRT_2PI = math.sqrt(2 * math.pi)
-_PIVOT = 4.0
+_MANTISSA_BITS = 52  # of a float64
+_LOG_TERMS = 10  # of the series for artanh, whose argument is at most 0.172: the next is below rounding
+
+# The normal tail.
+_PIVOT = 4.0  # the x that lands in the middle when [0, ∞) is mapped onto [−1, 1]
+_MILLS_DEGREE = 20  # of the polynomial on that interval
+_MILLS_FRACTION_DEPTH = 600  # of the continued fraction that it is fitted to, which converges slowly near x = 1
+_ASYMPTOTIC_FROM = 100.0  # where the exact third cumulant cancels, and its series takes over
+
+# The exponential integral. These lengths give about 1e-11 on each side of the switch.
+_EXP1_SWITCH = 3.0  # from the power series to the continued fraction
+_EXP1_SERIES_TERMS = 22
+_EXP1_FRACTION_DEPTH = 36
 
 
 def _horner(coefficients: Sequence[float], x: Array) -> Array:
@@ -49,11 +61,13 @@ def log(x: Array) -> Array:
     """log x for x ≥ 0. XLA's float64 logarithm is a library call, which keeps the loop around it from vectorising."""
     if x.dtype != jnp.float64:
         return jnp.log(x)
+    # x = mantissa·2^power with the mantissa in [√½, √2), whose logarithm is 2·artanh(ratio).
     bits = lax.bitcast_convert_type(x, jnp.int64)
-    power = (bits - np.float64(math.sqrt(0.5)).view(np.int64).item()) >> 52
-    mantissa = lax.bitcast_convert_type(bits - (power << 52), jnp.float64)
+    root_half_bits = np.float64(math.sqrt(0.5)).view(np.int64).item()
+    power = (bits - root_half_bits) >> _MANTISSA_BITS
+    mantissa = lax.bitcast_convert_type(bits - (power << _MANTISSA_BITS), jnp.float64)
     ratio = (mantissa - 1) / (mantissa + 1)
-    series = ratio * _horner([2 / k for k in range(1, 21, 2)], ratio * ratio)
+    series = ratio * _horner([2 / k for k in range(1, 2 * _LOG_TERMS, 2)], ratio * ratio)
     value = series + power.astype(jnp.int32).astype(x.dtype) * math.log(2)
     return jnp.where(x == 0, -jnp.inf, value + 0 * x)  # the last term passes NaN on
 
@@ -70,9 +84,12 @@ def _remainder_coefficients() -> list[float]:
         if x < 1:
             mills = SQRT_2PI / 2 * math.exp(x * x / 2) * math.erfc(x / math.sqrt(2))
             return (x + _PIVOT) * (1 / (1 / mills - x) - x)
-        return (x + _PIVOT) * functools.reduce(lambda tail, k: k / (x + tail), range(600, 1, -1), 0.0)
+        fraction = 0.0
+        for k in range(_MILLS_FRACTION_DEPTH, 1, -1):
+            fraction = k / (x + fraction)
+        return (x + _PIVOT) * fraction
 
-    series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(scaled_remainder), 20)
+    series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(scaled_remainder), _MILLS_DEGREE)
     return np.polynomial.chebyshev.cheb2poly(series).tolist()
 
 
@@ -83,6 +100,7 @@ def _normal_tail(x: Array) -> tuple[Array, Array, Array]:
     remainder = inverse * _horner(_remainder_coefficients(), (size - _PIVOT) * inverse)
     excess = 1 / (size + remainder)
     mills = 1 / (size + excess)
+    # For x < 0, by the symmetry of the normal law.
     density = jnp.exp(-x * x / 2)
     reflected = SQRT_2PI - mills * density
     hazard = density / reflected
@@ -106,9 +124,11 @@ def normal_tail(x: Array) -> tuple[Array, Array, Array, Array]:
 def _normal_tail_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple, tuple]:
     (x,), (dx,) = primals, tangents
     exponent, factor, mean, var = normal_tail(x)
-    far = jnp.maximum(x, 100.0)
-    # The exact third cumulant cancels for large x, where its series takes over.
-    third = jnp.where(x < 100, (mean + x) * (mean * mean - var), (2 - 24 / far**2 + 300 / far**4) / far**3)
+    far = jnp.maximum(x, _ASYMPTOTIC_FROM)
+    is_near = x < _ASYMPTOTIC_FROM
+    exact = (mean + x) * (mean * mean - var)
+    asymptotic = (2 - 24 / far**2 + 300 / far**4) / far**3
+    third = jnp.where(is_near, exact, asymptotic)  # cumulant
     return (exponent, factor, mean, var), (jnp.zeros_like(dx), -mean * factor * dx, -var * dx, -third * dx)
 
 
@@ -116,7 +136,7 @@ def _normal_tail_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tup
 def _exp1_fraction() -> tuple[list, list]:
     """Numerator and denominator, in 1/x, of the continued fraction for x eˣ E₁(x)."""
     top, bottom = np.polynomial.Polynomial([1.0]), np.polynomial.Polynomial([1.0])
-    for term in range(36, 0, -1):
+    for term in range(_EXP1_FRACTION_DEPTH, 0, -1):
         top, bottom = bottom, bottom + np.polynomial.Polynomial([0, (term + 1) // 2]) * top
     return top.coef.tolist(), bottom.coef.tolist()
 
@@ -124,8 +144,11 @@ def _exp1_fraction() -> tuple[list, list]:
 @jax.jit
 def scaled_exp1(x: Array) -> Array:
     """eˣ E₁(x) for x ≥ 0, to about 1e-11."""
-    small, inverse = jnp.where(x < 3, x, 1.0), 1 / jnp.where(x < 3, 3.0, x)
-    series = [-np.euler_gamma] + [(-1) ** (k + 1) / (k * math.factorial(k)) for k in range(1, 23)]
+    # Each branch gets a harmless argument where it is not used, so that derivatives stay finite.
+    small = jnp.where(x < _EXP1_SWITCH, x, 1.0)
+    inverse = 1 / jnp.where(x < _EXP1_SWITCH, _EXP1_SWITCH, x)
+    powers = range(1, _EXP1_SERIES_TERMS + 1)
+    series = [-np.euler_gamma] + [(-1) ** (k + 1) / (k * math.factorial(k)) for k in powers]
     top, bottom = _exp1_fraction()
     near = jnp.exp(small) * (_horner(series, small) - jnp.log(small))
-    return jnp.where(x < 3, near, inverse * _horner(top, inverse) / _horner(bottom, inverse))
+    return jnp.where(x < _EXP1_SWITCH, near, inverse * _horner(top, inverse) / _horner(bottom, inverse))

@@ -18,7 +18,7 @@ from vebjax.priors.fixed_components import FixedComponents
 
 Fixed = bool | str | tuple[str, ...] | list[str]
 Vector = TypeVar("Vector", Array, np.ndarray)
-_CHUNK_NODES = 2**18
+_CHUNK_NODES = 2**18  # numbers that a chunk of tilts holds: 2 MB in float64, about a CPU's cache
 
 
 class Tilt(NamedTuple):
@@ -30,6 +30,7 @@ class Tilt(NamedTuple):
 
 
 def tilt_of(law: Mixture, t: Array, d: Array) -> Tilt:
+    """The tilt of one law by one field: t and d are scalars."""
     log_norm, tilted = law.tilt(t, d)
     return Tilt(log_norm, tilted.mean, tilted.var)
 
@@ -41,14 +42,18 @@ def noise(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Array, A
 
 
 class Prior:
-    """A law for the coefficients, with named parameters.
+    """A law μ_θ for the coefficients, with named parameters.
 
     A family gives `CONSTRAINTS`, `law` and `starts`. Solvers and samplers know it only by what it declares here.
+
+    Parameters may have leading axes, which make the prior a batch. Array arguments broadcast against those axes and
+    each other, and results have the broadcast shape. `fixed` is always a name, several names, or True for all: it
+    leaves those parameters out of θ. The length of θ is called k.
     """
 
-    CONSTRAINTS: ClassVar[dict[str, Constraint]]
-    ALWAYS_FIXED: ClassVar[tuple[str, ...]] = ()
-    DEFAULT_BOUNDS: ClassVar[dict[str, tuple[float, float]]] = {}
+    CONSTRAINTS: ClassVar[dict[str, Constraint]]  # each parameter's range, in constructor order
+    ALWAYS_FIXED: ClassVar[tuple[str, ...]] = ()  # parameters that no fit moves
+    DEFAULT_BOUNDS: ClassVar[dict[str, tuple[float, float]]] = {}  # for a fit, unless the user gives others
     IS_SYMMETRIC: ClassVar[bool] = False  # about zero, whatever the parameters: swaps then skip the prior's ratio
 
     # Whether θ's information is invertible and its maximum interior, as expansions about the estimate need.
@@ -62,6 +67,7 @@ class Prior:
                 object.__setattr__(self, name, jnp.asarray(value) if is_traced(value) else np.asarray(value, float))
 
     def law(self) -> Mixture:
+        """The prior as a mixture of components, for parameters without leading axes."""
         raise NotImplementedError
 
     @classmethod
@@ -71,10 +77,12 @@ class Prior:
 
     @property
     def constraints(self) -> dict[str, Constraint]:
+        """The range of each parameter, by name."""
         return self.CONSTRAINTS
 
     @property
     def name(self) -> str:
+        """The family's name, for reports."""
         return type(self).__name__
 
     @property
@@ -84,6 +92,7 @@ class Prior:
 
     @property
     def sparsity_parameter(self) -> str | None:
+        """The name of the weight of the atom at zero, if a parameter is that."""
         return self.SPARSITY_PARAMETER
 
     @property
@@ -143,9 +152,11 @@ class Prior:
         return self
 
     def parameters(self) -> dict[str, Array]:
+        """Every parameter by name, in constructor order."""
         return {name: getattr(self, name) for name in self.constraints}
 
     def replace(self, **parameters: Numeric) -> Self:
+        """A copy with the named parameters changed, as in `prior.replace(scale=2.0)`."""
         return dataclasses.replace(self, **parameters)  # type: ignore[type-var]
 
     def validate(self) -> None:
@@ -153,10 +164,12 @@ class Prior:
         for name, value in self.parameters().items():
             if problem := self.constraints[name].problem_with(value):
                 raise ValueError(f"{self.name}: {name} {problem}, got {value}")
-        if type(self).__dict__.get("CONSTRAINTS") and len({np.shape(v) for v in self.parameters().values()}) > 1:
+        shapes = {np.shape(value) for value in self.parameters().values()}
+        if type(self).__dict__.get("CONSTRAINTS") and len(shapes) > 1:
             raise ValueError(f"{self.name}: {', '.join(self.constraints)} must have one entry per component")
 
     def free_names(self, fixed: Fixed = ()) -> tuple[str, ...]:
+        """The parameters that make up θ, in constructor order. An unknown name in `fixed` raises ValueError."""
         if isinstance(fixed, bool):
             fixed = tuple(self.constraints) if fixed else ()
         held = (fixed,) if isinstance(fixed, str) else tuple(fixed)
@@ -165,32 +178,39 @@ class Prior:
         return tuple(name for name in self.constraints if name not in held + self.ALWAYS_FIXED)
 
     def theta(self, fixed: Fixed = ()) -> Array:
-        """The parameters that are not fixed, as one vector in constructor order."""
+        """θ, (k,): the parameters not in `fixed`, in constructor order. K weights count as their first K − 1."""
         values = cast(self.parameters(), float_type(self))
-        components = [self.constraints[name].free_part(values[name]) for name in self.free_names(fixed)]
-        return jnp.concatenate([jnp.zeros(0, float_type(self)), *components])
+        pieces = [self.constraints[name].free_part(values[name]) for name in self.free_names(fixed)]
+        return jnp.concatenate([jnp.zeros(0, float_type(self)), *pieces])
 
     def split(self, vector: Vector, fixed: Fixed = ()) -> dict[str, Vector]:
-        """The stretch of a vector like θ that belongs to each free parameter."""
+        """The stretch of a vector like θ, (k,), that belongs to each free parameter."""
         pieces, start = {}, 0
         for name in self.free_names(fixed):
             size = np.size(getattr(self, name)) - (self.constraints[name].kind == "simplex")
-            pieces[name], start = vector[start : start + size], start + size
+            pieces[name] = vector[start : start + size]
+            start += size
         return pieces
 
     def with_theta(self, theta: Array, fixed: Fixed = ()) -> Self:
+        """The inverse of `theta`: a copy whose parameters not in `fixed` are read from `theta`, (k,)."""
         pieces = self.split(theta, fixed).items()
-        return self.replace(**{name: self.constraints[name].complete(x, getattr(self, name)) for name, x in pieces})
+        values = {name: self.constraints[name].complete(piece, getattr(self, name)) for name, piece in pieces}
+        return self.replace(**values)
+
+    def _leading_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Each parameter's shape without its own axes: empty, unless the prior is a batch."""
+        parameters = self.parameters().items()
+        return {name: jnp.shape(v)[: jnp.ndim(v) - self.constraints[name].rank] for name, v in parameters}
 
     def map(self, function: Callable[..., Any], *arrays: Numeric) -> Any:
         """`function(law, *scalars)` over arrays that broadcast with each other and with the parameters."""
         dtype = float_type(self, arrays)
-        prior, inputs = cast(self, dtype), [jnp.asarray(array, dtype) for array in arrays]
+        prior = cast(self, dtype)
+        inputs = [jnp.asarray(array, dtype) for array in arrays]
         index = jnp.arange(self.coefficients) if self.coefficients else jnp.zeros((), int)
-        own = {name: value.ndim - self.constraints[name].rank for name, value in prior.parameters().items()}
-        varying = {name: value for name, value in prior.parameters().items() if own[name]}
-        leading = [value.shape[: own[name]] for name, value in varying.items()]
-        shape = jnp.broadcast_shapes(index.shape, *leading, *(array.shape for array in inputs))
+        leading = prior._leading_shapes()
+        shape = jnp.broadcast_shapes(index.shape, *leading.values(), *(array.shape for array in inputs))
 
         def flatten(array: Array, axes: int) -> Array:
             return jnp.broadcast_to(array, shape + array.shape[axes:]).reshape(-1, *array.shape[axes:])
@@ -199,8 +219,8 @@ class Prior:
             return function(prior.replace(**parameters).laws()(index), *scalars)
 
         flat = [flatten(array, array.ndim) for array in (index, *inputs)]
-        parameters = {name: flatten(value, own[name]) for name, value in varying.items()}
-        results = map_in_chunks(one, (parameters, *flat), self.chunk)
+        varying = {name: flatten(prior.parameters()[name], len(axes)) for name, axes in leading.items() if axes}
+        results = map_in_chunks(one, (varying, *flat), self.chunk)
         return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), results)
 
     @property
@@ -210,27 +230,46 @@ class Prior:
 
     @jax.jit
     def tilt(self, t: Numeric, d: Numeric) -> Tilt:
-        """The posterior of b after an observation t/d with precision d ≥ 0."""
+        """The posterior of b after an observation t/d with precision d.
+
+        That is the prior reweighted by exp(tb − db²/2). The log of its normalising constant is F, equation (9) of
+        arXiv 2601.16842, and its mean and variance are ∂F/∂t and ∂²F/∂t².
+
+        Args:
+            t: The observation times its precision, of any shape.
+            d: The precision, at least 0, of a shape that broadcasts with t.
+
+        Returns:
+            `log_norm`, `mean` and `var`, each of the broadcast shape.
+        """
         return self.map(tilt_of, t, d)
 
     @jax.jit
     def log_prob(self, b: Numeric) -> Array:
-        """ℓ(θ; b), with respect to counting measure on the atoms and length elsewhere."""
+        """ℓ(θ; b) for b of any shape, with respect to counting measure on the atoms and length elsewhere."""
         return self.map(Mixture.log_prob, b)
 
     @jax.jit
     def cdf(self, b: Numeric) -> Array:
+        """P(B ≤ b), for b of any shape."""
         return self.map(Mixture.cdf, b)
 
     @functools.partial(jax.jit, static_argnums=1)
     def moment(self, k: int) -> Array:
-        """E[Bᵏ]. One that does not exist is infinite for even k, and NaN for odd k."""
+        """E[Bᵏ], for a whole number k. One that does not exist is infinite for even k, and NaN for odd k."""
         return self.map(lambda law: law.moment(k) + jnp.zeros((), float_type(self)))
 
     def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> Array:
+        """Independent draws.
+
+        Args:
+            key: A JAX random key.
+            shape: That of the result, once broadcast against the parameters' leading axes. If each of p coefficients
+                has its own law, the last axis has length p.
+        """
         shape = (shape,) if isinstance(shape, int) else tuple(shape)
-        leading = [jnp.shape(v)[: jnp.ndim(v) - self.constraints[n].rank] for n, v in self.parameters().items()]
-        shape = jnp.broadcast_shapes(shape, *leading, (self.coefficients,) if self.coefficients else ())
+        per_coefficient = (self.coefficients,) if self.coefficients else ()
+        shape = jnp.broadcast_shapes(shape, *self._leading_shapes().values(), per_coefficient)
         return self._sample(key, shape)
 
     @functools.partial(jax.jit, static_argnums=2)
@@ -238,11 +277,11 @@ class Prior:
         return self.map(Mixture.draw, *noise(key, shape, float_type(self)))
 
     def score(self, b: Numeric, fixed: Fixed = ()) -> Array:
-        """∇ℓ(θ; b), with θ on a new last axis."""
+        """∇ℓ(θ; b) in the parameters not in `fixed`. For b of shape (...), it is (..., k)."""
         return jax.jacfwd(lambda theta: self.with_theta(theta, fixed).log_prob(b))(self.theta(fixed))
 
     def hessian(self, b: Numeric, fixed: Fixed = ()) -> Array:
-        """∇²ℓ(θ; b), with θ on two new last axes."""
+        """∇²ℓ(θ; b) in the parameters not in `fixed`. For b of shape (...), it is (..., k, k)."""
         return jax.jacfwd(lambda theta: self.with_theta(theta, fixed).score(b, fixed))(self.theta(fixed))
 
     def __repr__(self) -> str:
@@ -251,4 +290,5 @@ class Prior:
                 return repr(value)
             return np.array2string(np.asarray(value), separator=", ", threshold=8, formatter={"all": "{:.4g}".format})
 
-        return f"{self.name}({', '.join(f'{name}={show(value)}' for name, value in self.parameters().items())})"
+        arguments = ", ".join(f"{name}={show(value)}" for name, value in self.parameters().items())
+        return f"{self.name}({arguments})"

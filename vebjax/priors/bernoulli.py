@@ -1,3 +1,5 @@
+"""The prior of a coefficient that is either zero or one."""
+
 from typing import Self
 
 import jax.numpy as jnp
@@ -10,10 +12,16 @@ from vebjax.priors.base import Prior
 from vebjax.priors.constraints import PROBABILITY
 from vebjax.priors.field_summary import FieldSummary
 
+_START_RANGE = 0.05, 0.95  # off the ends, where the likelihood can be very steep
+
 
 @pytree
 class Bernoulli(Prior):
-    """One with probability `prob`, and otherwise zero."""
+    """One with probability `prob`, and otherwise zero.
+
+    Args:
+        prob: A number in [0, 1].
+    """
 
     prob: Numeric
     CONSTRAINTS = {"prob": PROBABILITY}
@@ -23,7 +31,7 @@ class Bernoulli(Prior):
 
     @classmethod
     def starts(cls, summary: FieldSummary) -> Self:
-        return cls(jnp.clip(summary.mean, 0.05, 0.95)[None])  # the likelihood is concave
+        return cls(jnp.clip(summary.mean, *_START_RANGE)[None])  # one is enough: the likelihood is concave
 
     @property
     def has_null(self) -> bool:

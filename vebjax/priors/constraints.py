@@ -10,6 +10,8 @@ from jax import lax
 
 from vebjax.numerics.arrays import Array, Numeric, divide, tiny
 
+_SUM_TOLERANCE = 1e-6  # weights that were rounded to float32 must still sum to 1
+
 
 @dataclass(frozen=True)
 class Constraint:
@@ -26,7 +28,13 @@ class Constraint:
     open_below: bool = False
     rank: int = 0
 
+    @property
+    def is_scale(self) -> bool:
+        """Whether the parameter is a size in the units of β, searched by its logarithm."""
+        return self.kind == "log" and self.has_units
+
     def vector(self) -> "Constraint":
+        """The same range for each entry of a vector."""
         return replace(self, rank=1)
 
     def problem_with(self, value: Numeric) -> str | None:
@@ -36,9 +44,10 @@ class Constraint:
             return "must be a single number" if self.rank == 0 else f"must have {self.rank} axes, not {value.ndim}"
         if not np.isfinite(value).all():
             return "must be finite"
-        if (value < self.low).any() or (value > self.high).any() or (self.open_below and (value == self.low).any()):
+        too_low = value <= self.low if self.open_below else value < self.low
+        if too_low.any() or (value > self.high).any():
             return f"must lie in {'(' if self.open_below else '['}{self.low:g}, {self.high:g}]"
-        if self.kind == "simplex" and abs(value.sum() - 1) > 1e-6:
+        if self.kind == "simplex" and abs(value.sum() - 1) > _SUM_TOLERANCE:
             return "must sum to 1"
         return None
 
@@ -47,6 +56,7 @@ class Constraint:
         return value[:-1] if self.kind == "simplex" else jnp.ravel(value)
 
     def complete(self, entries: Array, like: Numeric) -> Array:
+        """The inverse of `free_part`: a value with the shape of `like`."""
         if self.kind == "simplex":
             # Rounding must not make the last weight negative, and must not cost it its derivative.
             last = 1 - entries.sum()
@@ -54,12 +64,15 @@ class Constraint:
         return entries.reshape(jnp.shape(like))
 
     def encode(self, value: Array, unit: Array) -> Array:
+        """A value's search coordinates, as a vector. `unit` is the unit of β."""
         if self.kind == "simplex":
-            return divide(value, jnp.cumsum(value[::-1])[::-1])[:-1]
+            remaining = jnp.cumsum(value[::-1])[::-1]
+            return divide(value, remaining)[:-1]
         value = jnp.ravel(value) / (unit if self.has_units else 1)
         return jnp.log(jnp.maximum(value - self.low, tiny(value))) if self.kind == "log" else value
 
     def decode(self, x: Array, unit: Array, like: Numeric) -> Array:
+        """The inverse of `encode`: a value with the shape of `like`."""
         if self.kind == "simplex":
             return jnp.append(x, 1) * jnp.cumprod(jnp.append(1, 1 - x))
         value = self.low + jnp.exp(x) if self.kind == "log" else x
@@ -101,12 +114,15 @@ def interval_of(description: Any) -> tuple[Any, Any]:
 
 
 def as_constraint(description: Any) -> Constraint:
+    """A constraint from a name, a pair (low, high) or a numpyro constraint."""
     if isinstance(description, Constraint):
         return description
     low, high = (float(end) for end in interval_of(description))
     if isinstance(description, str):
         return _NAMED[description]
-    kinds = {kind.__name__ for kind in type(getattr(description, "base_constraint", description)).__mro__}
+    # Classes are known by name, so that numpyro need not be imported.
+    base = getattr(description, "base_constraint", description)
+    kinds = {kind.__name__ for kind in type(base).__mro__}
     if "_Simplex" in kinds:
         return SIMPLEX
     if not kinds & _RANGES:

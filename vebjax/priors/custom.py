@@ -21,6 +21,11 @@ from vebjax.priors.constraints import LOCATION, POSITIVE, PROBABILITY, REAL, Con
 from vebjax.priors.integrated import Integrated
 
 _POSITIVE_NAMES = {"scale", "sd", "sigma", "tau", "rate", "shape", "concentration", "df", "variance", "precision"}
+_KINK_STEP = 1e-3  # of the median distance from the mode: near it, yet clear of a kink there
+_MOST_SPEED = 1e3  # of the mode in a parameter. On a flat top, that ratio of derivatives is only rounding
+_OWN_RULE_COST = 16  # with a law for each coefficient, every tilt must also survey and tabulate its own density
+# A support's signs, by whether its lower and upper ends are finite.
+_SIGNS = {(False, False): (-1, 1), (True, False): (1,), (False, True): (-1,), (True, True): (1, -1)}
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -57,14 +62,23 @@ class Named(Prior):
         return self.parameters()[name]
 
 
+def _as_floats(value: Any) -> Numeric:
+    """A Python number, which takes the precision of the data, or an array. A tracer is left as it is."""
+    if is_traced(value):
+        return value
+    array = np.asarray(value, float)
+    return array if array.ndim else array.item()
+
+
 def _declare(params: Mapping[str, Any], constraints: Mapping[str, Any]) -> tuple[tuple, tuple]:
+    """The `values` and `declared` of a `Named` prior."""
     if unknown := set(constraints) - set(params):
         raise ValueError(f"constraints names {sorted(unknown)}, but the parameters are {list(params)}")
-    values = tuple(value if is_traced(value) else np.asarray(value, float)[()] for value in params.values())
-    values = tuple(value.item() if isinstance(value, np.generic) else value for value in values)
+    values = tuple(_as_floats(value) for value in params.values())
     declared = []
     for name, value in zip(params, values, strict=True):
-        constraint = as_constraint(constraints.get(name, POSITIVE if name in _POSITIVE_NAMES else REAL))
+        default = POSITIVE if name in _POSITIVE_NAMES else REAL
+        constraint = as_constraint(constraints.get(name, default))
         declared.append((name, dataclasses.replace(constraint, rank=np.ndim(value))))
     return values, tuple(declared)
 
@@ -79,14 +93,17 @@ class Custom(Named, Integrated):
     kinks: tuple[float, ...] = dataclasses.field(metadata=STATIC)
 
     def _arguments(self) -> dict[str, Array]:
+        """The parameters that the user's function takes."""
         return {name: v for name, v in self.parameters().items() if not (self.has_spike and name == "null_weight")}
 
     def raw_log_density(self, b: Array) -> Array:
+        """The user's log-density at one number, not normalised."""
         arguments = self._arguments()
         value = self.function(**arguments).log_prob(b) if self.support is None else self.function(b, **arguments)
         return jnp.asarray(value, b.dtype)
 
     def ends(self) -> tuple[Array, Array]:
+        """Of the support."""
         if self.support is None:
             return interval_of(self.function(**self._arguments()).support)
         is_function = callable(self.support) and not hasattr(self.support, "event_dim")
@@ -96,30 +113,33 @@ class Custom(Named, Integrated):
         """The mode, moving with the real parameters as a kink there would."""
         frozen = lax.stop_gradient(self)
         peak = find_peak(frozen.raw_log_density, dtype)
-        movers = {name: v for name, v in self.parameters().items() if self.constraints[name].low == -math.inf}
-        if not movers:
+        unbounded = {name: v for name, v in self.parameters().items() if self.constraints[name].low == -math.inf}
+        if not unbounded:
             return peak
         one = jnp.ones((), dtype)
-        step = 1e-3 * jnp.exp(log_distances(frozen.raw_log_density, peak, one, jnp.inf * one, 0 * one))
+        log_median = log_distances(frozen.raw_log_density, peak, sign=one, length=jnp.inf * one, logits=0 * one)
+        step = _KINK_STEP * jnp.exp(log_median)
 
         def imbalance(centre: Array, parameters: dict) -> Array:
             moved = frozen.replace(**parameters)
             return moved.raw_log_density(centre + step) - moved.raw_log_density(centre - step)
 
-        by_centre, by_parameter = jax.grad(imbalance, (0, 1))(peak, lax.stop_gradient(movers))
-        for name, value in movers.items():
+        # The mode is a root of the imbalance, so it moves as the implicit function theorem says.
+        by_centre, by_parameter = jax.grad(imbalance, (0, 1))(peak, lax.stop_gradient(unbounded))
+        for name, value in unbounded.items():
             speed = jnp.nan_to_num(-by_parameter[name] / by_centre, nan=0, posinf=0, neginf=0)
-            peak += jnp.sum(jnp.clip(speed, -1e3, 1e3) * (value - lax.stop_gradient(value)))
+            peak += jnp.sum(jnp.clip(speed, -_MOST_SPEED, _MOST_SPEED) * (value - lax.stop_gradient(value)))
         return peak
 
     def density(self) -> Density:
+        """The law without its spike."""
         dtype = float_type(self)
         if self.signs == (-1, 1):
             support = Support.around(self._centre(dtype))
         else:
             ends = dict(zip((1, -1), self.ends(), strict=True))
             support = Support(tuple(jnp.asarray(ends[sign], dtype) for sign in self.signs), self.signs)
-        return Density(self.raw_log_density, support, self.rule, self.support is None, self.kinks)
+        return Density(self.raw_log_density, support, self.rule, normalized=self.support is None, kinks=self.kinks)
 
     def law(self) -> Mixture:
         if self.has_spike:
@@ -132,12 +152,12 @@ def _custom(
 ) -> Custom:
     has_spike = null_weight is not None
     if has_spike:
-        params, constraints = {"null_weight": null_weight} | params, {"null_weight": PROBABILITY} | constraints
+        params = {"null_weight": null_weight} | params
+        constraints = {"null_weight": PROBABILITY} | constraints
     values, declared = _declare(params, constraints)
     prior = Custom(values, declared, function, support, (), has_spike, tuple(float(k) for k in kinks), rule=rule)
-    low, high = (is_traced(end) or bool(np.isfinite(end)) for end in prior.ends())
-    signs = {(False, False): (-1, 1), (True, False): (1,), (False, True): (-1,), (True, True): (1, -1)}[low, high]
-    return dataclasses.replace(prior, signs=signs)
+    has_low, has_high = (is_traced(end) or bool(np.isfinite(end)) for end in prior.ends())
+    return dataclasses.replace(prior, signs=_SIGNS[has_low, has_high])
 
 
 def from_log_density(
@@ -150,12 +170,17 @@ def from_log_density(
     rule: Rule = GaussLegendre(),  # noqa: B008 (immutable)
     kinks: tuple[float, ...] = (),
 ) -> Prior:
-    """A family from `log_prob(b, **params)`, a JAX function of one number b. It need not be normalised.
+    """A family from a log-density, which is tilted by quadrature.
 
-    `support` is "real", "positive", (low, high), or a function of the parameters that returns such a pair.
-    `constraints` maps names to "real", "positive", "probability", "simplex", (low, high) or a numpyro constraint;
-    names such as `scale`, `rate` and `df` are positive unless declared, and the rest real. `null_weight` adds a point
-    mass at zero. `kinks` lists points other than the mode and the ends where the density is not smooth.
+    Args:
+        log_prob: `log_prob(b, **params)`, a JAX function of one number b. It need not be normalised.
+        params: The starting value of each parameter, by name: a number, or an array of any shape.
+        support: "real", "positive", (low, high), or a function of the parameters that returns such a pair.
+        constraints: Maps names to "real", "positive", "probability", "simplex", "location", "scale", (low, high) or a
+            numpyro constraint. Names such as `scale`, `rate` and `df` are positive unless declared, and the rest real.
+        null_weight: If given, the starting weight of a point mass at zero, which becomes the first parameter.
+        rule: `GaussLegendre` or `GaussHermite`.
+        kinks: Points other than the mode and the ends where the density is not smooth.
 
     >>> vb.from_log_density(lambda b, scale: -jnp.abs(b / scale) ** 1.5, {"scale": 1.0}, null_weight=0.5)
     """
@@ -173,7 +198,13 @@ def from_numpyro(
     kinks: tuple[float, ...] = (),
     **params: Any,
 ) -> Prior:
-    """A family from a numpyro distribution class, or a function that returns a distribution, and starting values.
+    """A family from a continuous numpyro distribution of one number, which is tilted by quadrature.
+
+    Args:
+        distribution: The class, or a function of the parameters that returns a distribution.
+        null_weight, rule, kinks: As in `from_log_density`.
+        constraints: As in `from_log_density`, where those that the distribution declares will not do.
+        **params: The starting value of each parameter.
 
     >>> vb.from_numpyro(numpyro.distributions.Gamma, concentration=2.0, rate=1.0)
     """
@@ -184,7 +215,7 @@ def from_numpyro(
     example = distribution(**params)
     if example.support.is_discrete or example.batch_shape or example.event_shape:
         raise ValueError("from_numpyro needs a continuous law of one number; for a discrete law use vb.Discrete")
-    known = {name: rule for name, rule in example.arg_constraints.items() if name in params}
+    known = {name: constraint for name, constraint in example.arg_constraints.items() if name in params}
     known |= {name: LOCATION for name in ("low", "high") if name in params}
     return _custom(distribution, params, known | dict(constraints or {}), None, null_weight, rule, kinks)
 
@@ -197,20 +228,23 @@ class Featured(Named):
     refinements: int = dataclasses.field(default=0, metadata=STATIC)
 
     def at(self, row: Array) -> Prior:
+        """The prior of a coefficient with that row of features."""
         prior = self.function(row, **self.parameters())
         for _ in range(self.refinements):
             prior = prior.refined()
         return prior
 
     def _example(self) -> Prior:
+        """One coefficient's prior, as shapes alone."""
         return jax.eval_shape(lambda prior: prior.at(prior.features[0]), self._single())
 
     def _single(self) -> Self:
-        """Itself, or its first member if the parameters have leading axes."""
-        ranks = self.constraints
-        return self.replace(
-            **{n: jnp.zeros(jnp.shape(v)[jnp.ndim(v) - ranks[n].rank :]) for n, v in self.parameters().items()}
-        )
+        """A stand-in with every parameter zero, and without leading axes."""
+        zeros = {}
+        for name, value in self.parameters().items():
+            leading_axes = jnp.ndim(value) - self.constraints[name].rank
+            zeros[name] = jnp.zeros(jnp.shape(value)[leading_axes:])
+        return self.replace(**zeros)
 
     def laws(self) -> Callable[[Array], Mixture]:
         def law(index: Array) -> Mixture:
@@ -232,7 +266,7 @@ class Featured(Named):
 
     @property
     def cost(self) -> int:
-        return self._example().cost * (1 if self.refined() is None else 16)
+        return self._example().cost * (1 if self.refined() is None else _OWN_RULE_COST)
 
     @property
     def has_null(self) -> bool:
@@ -242,7 +276,13 @@ class Featured(Named):
 def with_features(
     function: Callable, params: Mapping[str, Any], features: Any, *, constraints: Mapping[str, Any] | None = None
 ) -> Prior:
-    """Give coefficient j the prior `function(features[j], **params)`. `constraints` is as in `from_log_density`.
+    """Give coefficient j the prior `function(features[j], **params)`.
+
+    Args:
+        function: A JAX function that returns a `Prior`.
+        params: The starting value of each parameter, by name: a number, or an array of any shape.
+        features: One row for each coefficient, (p,) or (p, ...).
+        constraints: As in `from_log_density`.
 
     >>> def annotated(a, intercept, slope, scale):
     ...     return vb.SpikeSlab(jax.nn.sigmoid(intercept + slope * a), scale)

@@ -14,9 +14,9 @@ _LEAST_WEIGHT = 1e-30  # a Dirichlet draw can underflow, and a weight of exactly
 class FixedComponents(NamedTuple):
     """K components, each marked by one number in `positions`. That is 0 for the atom at zero."""
 
-    weights: Array
-    positions: Array
-    components: Component
+    weights: Array  # (K,)
+    positions: Array  # (K,)
+    components: Component  # a vector of K
 
     @property
     def concentration(self) -> Array:
@@ -26,10 +26,10 @@ class FixedComponents(NamedTuple):
 
     def draw_weights(self, odds: Array, key: Array) -> Array:
         """Draw each coefficient's component from its row of `odds`, (p, K), and the weights given those."""
-        first, second = jax.random.split(key)
-        below = jnp.cumsum(odds, axis=1)
-        uniform = jax.random.uniform(first, (len(odds), 1), odds.dtype)
-        labels = jnp.sum(below[:, :-1] <= uniform * below[:, -1:], axis=1)
+        label_key, weight_key = jax.random.split(key)
+        cumulative = jnp.cumsum(odds, axis=1)
+        uniform = jax.random.uniform(label_key, (len(odds), 1), odds.dtype)
+        labels = jnp.sum(cumulative[:, :-1] <= uniform * cumulative[:, -1:], axis=1)
         counts = jnp.bincount(labels, length=odds.shape[1])
-        weights = jax.random.dirichlet(second, counts + self.concentration, dtype=odds.dtype)
+        weights = jax.random.dirichlet(weight_key, counts + self.concentration, dtype=odds.dtype)
         return jnp.maximum(weights, _LEAST_WEIGHT)

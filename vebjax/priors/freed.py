@@ -16,19 +16,25 @@ from vebjax.priors.spike_slab import SpikeSlab, sparse_starts
 
 # From effects that shrink as fast as standard errors grow, to effects that grow as their square.
 _EXPONENT = Constraint("linear", -1.0, 2.0)
+_START_EXPONENT = 0.7  # between effects that ignore their standard errors and effects in proportion to them
+_CLEAR_Z_SQUARE = 6  # noise alone exceeds this z² about once in 70
+_DENSE_NULL_WEIGHT = 0.05  # for a start with nearly every effect in the slab, but off the bound
+_MOST_CLEAR_SHARE = 0.9  # keeps the other starts off it too
 
 
 def _shifted_starts(summary: FieldSummary) -> tuple[Array, Array, Array]:
     """Null weights, slab SDs and slab centres: all effects in the slab, or only those that stand out."""
-    stands_out = summary.seen * (summary.t * summary.x > 6)
+    stands_out = summary.seen * (summary.t * summary.x > _CLEAR_Z_SQUARE)
+    # The others together count as one observation, so that the summary is never empty.
     clear = FieldSummary(summary.t, summary.d, stands_out + summary.seen / summary.size)
-    null_weight = 1 - jnp.clip(clear.size / summary.size, 0, 0.9)
-    null_weights = jnp.stack([0.05, null_weight, null_weight])
+    null_weight = 1 - jnp.clip(clear.size / summary.size, 0, _MOST_CLEAR_SHARE)
+    null_weights = jnp.stack([_DENSE_NULL_WEIGHT, null_weight, null_weight])
     scales = jnp.stack([summary.spread(summary.mean), clear.spread(clear.mean), clear.spread(0.0)])
     return null_weights, scales, jnp.stack([summary.mean, clear.mean, 0.0])
 
 
 def _typical_error(summary: FieldSummary) -> Array:
+    """The geometric mean of the standard errors."""
     log_precision = jnp.log(jnp.where(summary.d > 0, summary.d, 1))
     return jnp.exp(-divide(summary.seen @ log_precision, summary.size) / 2)
 
@@ -101,7 +107,7 @@ class ScaledSpikeSlab(SpikeSlab):
     def starts(cls, summary: FieldSummary) -> Self:
         typical_se = _typical_error(summary)
         null_weights, scales = sparse_starts(_per_error(summary, typical_se))
-        return cls(null_weights, scales, jnp.full_like(scales, 0.7), jnp.full_like(scales, typical_se))
+        return cls(null_weights, scales, jnp.full_like(scales, _START_EXPONENT), jnp.full_like(scales, typical_se))
 
 
 @pytree
@@ -121,5 +127,7 @@ class ShiftedScaledSpikeSlab(ScaledSpikeSlab):
         typical_se = _typical_error(summary)
         both = zip(_shifted_starts(summary), _shifted_starts(_per_error(summary, typical_se)), strict=True)
         null_weights, scales, means = (jnp.concatenate(pair) for pair in both)
-        follows = jnp.repeat(jnp.asarray([0, 1], scales.dtype), len(scales) // 2)
-        return cls(null_weights, scales, (1 + follows) / 2, jnp.full_like(scales, typical_se), means, follows)
+        # The first half have a constant centre, and the second half one in proportion to the standard error.
+        mean_exponents = jnp.repeat(jnp.asarray([0, 1], scales.dtype), len(scales) // 2)
+        exponents = (1 + mean_exponents) / 2
+        return cls(null_weights, scales, exponents, jnp.full_like(scales, typical_se), means, mean_exponents)

@@ -14,16 +14,20 @@ from vebjax.priors.constraints import LOCATION, MAGNITUDE, SIMPLEX
 from vebjax.priors.field_summary import FieldSummary
 from vebjax.priors.fixed_components import FixedComponents
 
+# The sizes of the grids that the data place. They are constant, so that one compiled program serves all data.
 SCALES = 48
-POINTS = 160
+POINTS = 160  # more, since an atom covers far less of the line than a normal component
 
 
 class Grid(Prior):
+    """A mixture with one component at each entry of its only fixed parameter."""
+
     weights: Array
     IS_REGULAR = False
 
     @property
     def grid(self) -> Array:
+        """The scales or points, (K,)."""
         return getattr(self, self.ALWAYS_FIXED[0])
 
     @property
@@ -48,10 +52,12 @@ class Grid(Prior):
     @property
     def span(self) -> tuple[Array, Array]:
         high = self.grid.max(axis=-1)
-        return -high if self.IS_SYMMETRIC else self.grid.min(axis=-1), high
+        low = -high if self.IS_SYMMETRIC else self.grid.min(axis=-1)
+        return low, high
 
     @classmethod
     def _on(cls, grid: Array) -> Self:
+        """A single start, with equal weights on the grid."""
         return cls(jnp.full_like(grid, 1 / len(grid))[None], grid[None])  # type: ignore[call-arg]
 
 
@@ -60,6 +66,10 @@ class ScaleMixture(Grid):
     """Σₖ weights[k]·N(0, scales[k]²), as in adaptive shrinkage. A scale of zero is a point mass.
 
     As a class it has 48 scales from zero to past the largest observation.
+
+    Args:
+        weights: (K,), summing to 1.
+        scales: (K,), none negative. A fit leaves them as they are.
     """
 
     weights: Array
@@ -75,7 +85,8 @@ class ScaleMixture(Grid):
     def starts(cls, summary: FieldSummary) -> Self:
         # Even steps in the log of the observed variance, the scale on which the data tell components apart.
         floor = summary.least_error
-        growth = jnp.linspace(0, jnp.log1p((2 * summary.reach / floor) ** 2), SCALES)[1:]
+        widest = jnp.log1p((2 * summary.reach / floor) ** 2)
+        growth = jnp.linspace(0, widest, SCALES)[1:]
         return cls._on(jnp.append(0, floor * jnp.sqrt(jnp.expm1(growth))))
 
 
@@ -84,6 +95,10 @@ class Discrete(Grid):
     """Σₖ weights[k]·δ(points[k]): the nonparametric maximum likelihood prior.
 
     As a class it has 160 points, one of them zero, that span the observations and skip the gaps between them.
+
+    Args:
+        weights: (K,), summing to 1.
+        points: (K,). A fit leaves them as they are.
     """
 
     weights: Array
@@ -97,10 +112,13 @@ class Discrete(Grid):
     @classmethod
     def starts(cls, summary: FieldSummary) -> Self:
         x = jnp.sort(jnp.where(summary.seen > 0, summary.x, summary.mean))
+        # Points are evenly spaced along the sorted observations, with each gap counted as one standard error at most.
         path = jnp.cumsum(jnp.append(0, jnp.minimum(jnp.diff(x), summary.error)))
         stops = jnp.linspace(0, path[-1], POINTS - 1)
         between = jnp.interp(stops, path, x)
         after = jnp.clip(jnp.searchsorted(path, stops), 1, len(x) - 1)
         # A point that falls in a wide gap moves to within half a standard error of its nearer side.
-        left, right = x[after - 1] + stops - path[after - 1], x[after] + stops - path[after]
-        return cls._on(jnp.sort(jnp.append(jnp.where(between < (left + right) / 2, left, right), 0)))
+        left = x[after - 1] + stops - path[after - 1]
+        right = x[after] + stops - path[after]
+        points = jnp.where(between < (left + right) / 2, left, right)
+        return cls._on(jnp.sort(jnp.append(points, 0)))

@@ -1,3 +1,5 @@
+"""The horseshoe prior, whose density is exp(x)·E₁(x) / (scale·√(2π³)) at x = b²/(2·scale²)."""
+
 import math
 from typing import Self
 
@@ -13,10 +15,20 @@ from vebjax.priors.constraints import SCALE
 from vebjax.priors.field_summary import FieldSummary
 from vebjax.priors.integrated import Integrated, NormalScales
 
+# The sampler's grid of log λ. Its density falls as exp(−|log λ|), and the grid reaches further on the side that a
+# large effect needs.
+_LOG_SCALE_RANGE = -8, 17
+_LOG_SCALE_COUNT = 56
+
 
 @pytree
 class Horseshoe(Integrated):
-    """N(0, scale²λ²) with λ half-Cauchy: a pole at zero, and Cauchy tails."""
+    """N(0, scale²λ²) with λ half-Cauchy: a pole at zero, and Cauchy tails.
+
+    Args:
+        scale: A positive number.
+        rule: The quadrature rule, by keyword.
+    """
 
     scale: Numeric
     CONSTRAINTS = {"scale": SCALE}
@@ -28,12 +40,14 @@ class Horseshoe(Integrated):
         def log_density(b: Array) -> Array:
             return jnp.log(scaled_exp1((b / self.scale) ** 2 / 2)) - constant
 
-        return Mixture((1.0, Density(log_density, Support.around(jnp.zeros_like(self.scale)), self.rule, True)))
+        support = Support.around(jnp.zeros_like(self.scale))
+        return Mixture((1.0, Density(log_density, support, self.rule, normalized=True)))
 
     def for_sampling(self) -> Prior:
-        log_scales = jnp.linspace(-8, 17, 56, dtype=jnp.result_type(self.scale))
+        log_scales = jnp.linspace(*_LOG_SCALE_RANGE, _LOG_SCALE_COUNT, dtype=jnp.result_type(self.scale))
         return NormalScales.of(jnp.zeros_like(self.scale), self.scale, log_scales, -jnp.log(jnp.cosh(log_scales)))
 
     @classmethod
     def starts(cls, summary: FieldSummary) -> Self:
-        return cls(summary.robust()[1][None] / 2)
+        _, scale = summary.robust()
+        return cls(scale[None] / 2)

@@ -16,6 +16,8 @@ from vebjax.priors.base import Prior
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Integrated(Prior):
+    """A family without a closed-form tilt. `rule` says how it is integrated."""
+
     rule: Rule = dataclasses.field(default=GaussLegendre(), kw_only=True, metadata=STATIC)
 
     @property
@@ -37,12 +39,10 @@ class NormalScales(Prior):
 
     @classmethod
     def of(cls, loc: Numeric, scale: Numeric, log_scales: Array, log_density: Numeric) -> Self:
-        """By the trapezoid rule on any smooth, increasing grid."""
-        return cls(
-            loc,
-            jax.nn.softmax(log_density + jnp.log(jnp.asarray(jnp.gradient(log_scales)))),
-            scale * jnp.exp(log_scales),
-        )
+        """By the trapezoid rule on any smooth, increasing grid. `log_scales` and their `log_density` are (K,)."""
+        spacing = jnp.asarray(jnp.gradient(log_scales))
+        weights = jax.nn.softmax(log_density + jnp.log(spacing))
+        return cls(loc, weights, scale * jnp.exp(log_scales))
 
     def law(self) -> Mixture:
         return Mixture((self.weights, Gaussian(self.loc, self.scales**2)))

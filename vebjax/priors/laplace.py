@@ -1,3 +1,5 @@
+"""Laplace priors, with and without a spike at zero. Their tilts are exact."""
+
 from typing import Self
 
 from vebjax.laws.exponential import Exponential
@@ -13,12 +15,18 @@ from vebjax.priors.spike_slab import sparse_starts
 
 
 def _sides(weight: Numeric, loc: Numeric, scale: Numeric) -> list[tuple[Numeric, Exponential]]:
+    """A Laplace law as two exponential components, which share the weight."""
     return [(weight / 2, Exponential(loc, sign, scale)) for sign in (-1, 1)]
 
 
 @pytree
 class Laplace(Prior):
-    """The density exp(−|b − loc|/scale) / (2·scale)."""
+    """The density exp(−|b − loc|/scale) / (2·scale).
+
+    Args:
+        loc: The centre, a number.
+        scale: A positive number.
+    """
 
     loc: Numeric
     scale: Numeric
@@ -34,7 +42,12 @@ class Laplace(Prior):
 
 @pytree
 class SpikeLaplace(Prior):
-    """null_weight·δ₀ + (1 − null_weight)·Laplace(0, scale)."""
+    """null_weight·δ₀ + (1 − null_weight)·Laplace(0, scale).
+
+    Args:
+        null_weight: The share of coefficients that are zero, in [0, 1].
+        scale: The mean size of the others, a positive number.
+    """
 
     null_weight: Numeric
     scale: Numeric
@@ -48,4 +61,4 @@ class SpikeLaplace(Prior):
     @classmethod
     def starts(cls, summary: FieldSummary) -> Self:
         null_weights, sds = sparse_starts(summary)
-        return cls(null_weights, sds / 2**0.5)
+        return cls(null_weights, sds / 2**0.5)  # a Laplace law has SD √2·scale

@@ -1,3 +1,5 @@
+"""The normal prior, under which the posterior mean is ridge regression."""
+
 from typing import Self
 
 import jax.numpy as jnp
@@ -13,7 +15,12 @@ from vebjax.priors.field_summary import FieldSummary
 
 @pytree
 class Normal(Prior):
-    """N(mean, scale²)."""
+    """N(mean, scale²).
+
+    Args:
+        mean: A number.
+        scale: The standard deviation, a positive number.
+    """
 
     mean: Numeric
     scale: Numeric
@@ -24,6 +31,6 @@ class Normal(Prior):
 
     @classmethod
     def starts(cls, summary: FieldSummary) -> Self:
-        # Unequal standard errors can give the scale several maxima.
+        # Unequal standard errors can give the scale several maxima: start at the moments, and far to each side.
         scales = jnp.stack([summary.spread(summary.mean), summary.least_error / 4, summary.reach / 2])
         return cls(jnp.full(3, summary.mean), scales)

@@ -13,15 +13,18 @@ from vebjax.priors.constraints import POSITIVE, SCALE
 
 @dataclass
 class _Stretched(Component):
+    """The law of by·B, where B has the law `component`."""
+
     component: Component
     by: Numeric
 
     def __post_init__(self) -> None:
-        self.mean, self.var = self.by * self.component.mean, self.by**2 * self.component.var
+        self.mean = self.by * self.component.mean
+        self.var = self.by**2 * self.component.var
 
     def tilt(self, t: Array, d: Array) -> tuple[ScaledExp, Component]:
-        height, tilted = self.component.tilt(t * self.by, d * self.by**2)
-        return height, _Stretched(tilted, self.by)
+        integral, tilted = self.component.tilt(t * self.by, d * self.by**2)
+        return integral, _Stretched(tilted, self.by)
 
     def cdf(self, b: Array) -> Array:
         return self.component.cdf(b / self.by)
@@ -54,12 +57,8 @@ class Rescaled(Prior):
 
     def law(self) -> Mixture:
         law = self.shape.law()
-        return Mixture(
-            *(
-                (w, _Stretched(component, self.lam * self.sigma))
-                for w, component in zip(law.weights, law.components, strict=True)
-            )
-        )
+        stretched = [_Stretched(component, self.lam * self.sigma) for component in law.components]
+        return Mixture(*zip(law.weights, stretched, strict=True))
 
     def for_sampling(self) -> Prior:
         return Rescaled(self.lam, self.sigma, self.shape.for_sampling())

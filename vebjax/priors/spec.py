@@ -17,10 +17,16 @@ from vebjax.priors.field_summary import FieldSummary
 
 Bounds = Mapping[str, tuple[Any, Any]] | None
 
+_MOST_SHRINKAGE = 100  # of a positive parameter that a correction would otherwise take to zero or below
+_EDGE_MARGIN = 1e-7  # of a starting weight from 0 and 1: about the least that float32 tells from 1
+
 
 @pytree
 class PriorSpec:
-    """With `is_global`, `prior` gives only the family and the shapes, and starts come from the data."""
+    """A prior, and how to search over its parameters.
+
+    With `is_global`, `prior` gives only the family and the shapes, and starts come from the data.
+    """
 
     prior: Prior
     bounds: dict[str, tuple[Array, Array]]
@@ -30,6 +36,7 @@ class PriorSpec:
 
     @classmethod
     def of(cls, prior: Prior | type[Prior], fixed: Fixed = (), bounds: Bounds = None, optimizer: Any = None) -> Self:
+        """From the arguments of `estimate`, which are checked here."""
         is_global = isinstance(prior, type) and issubclass(prior, Prior)
         if isinstance(prior, type) and is_global:
             if fixed:
@@ -38,18 +45,21 @@ class PriorSpec:
         if not isinstance(prior, Prior):
             raise TypeError(f"prior must be a family such as vb.SpikeSlab, or an instance of one; got {prior!r}")
         free = prior.free_names(fixed)
-        prior.free_names(tuple(bounds or ()))
+        prior.free_names(tuple(bounds or ()))  # raises for an unknown name
         if weights := [name for name in bounds or () if prior.constraints[name].kind == "simplex"]:
             raise ValueError(f"{weights[0]} lie on a simplex and take no bounds")
         given = {**prior.DEFAULT_BOUNDS, **(bounds or {})}
         ends = {name: interval_of(tuple(pair)) for name, pair in given.items() if name in free}
-        return cls(prior, ends, tuple(name for name in prior.constraints if name not in free), optimizer, is_global)
+        held = tuple(name for name in prior.constraints if name not in free)
+        return cls(prior, ends, held, optimizer, is_global)
 
     @property
     def free(self) -> tuple[str, ...]:
+        """The names of the parameters that are fitted."""
         return self.prior.free_names(self.fixed)
 
     def starting_at(self, prior: Prior) -> Self:
+        """The same search, started at the given prior."""
         return dataclasses.replace(self, prior=prior, is_global=False)
 
     def with_start(self, parameters: dict[str, Array]) -> Self:
@@ -69,7 +79,8 @@ class PriorSpec:
 
     def limits(self, name: str) -> tuple[Array, Array]:
         """The range of a parameter: its constraint within the user's bounds."""
-        constraint, (low, high) = self.prior.constraints[name], self.bounds.get(name, (-np.inf, np.inf))
+        constraint = self.prior.constraints[name]
+        low, high = self.bounds.get(name, (-np.inf, np.inf))
         dtype = float_type(self.prior)
         return jnp.maximum(cast(low, dtype), constraint.low), jnp.minimum(cast(high, dtype), constraint.high)
 
@@ -87,9 +98,11 @@ class PriorSpec:
         """The prior at θ, moved inside its limits. A parameter that must be positive keeps a hundredth of its value."""
         parameters = {}
         for name in self.free:
-            constraint, (low, high) = self.prior.constraints[name], self.limits(name)
+            constraint = self.prior.constraints[name]
+            low, high = self.limits(name)
             if constraint.open_below:
-                low = jnp.maximum(low, constraint.low + (getattr(self.prior, name) - constraint.low) / 100)
+                room = getattr(self.prior, name) - constraint.low
+                low = jnp.maximum(low, constraint.low + room / _MOST_SHRINKAGE)
             value = jnp.clip(getattr(self.prior.with_theta(theta, self.fixed), name), low, high)
             parameters[name] = value / value.sum() if constraint.kind == "simplex" else value
         return self.prior.replace(**parameters)
@@ -97,6 +110,7 @@ class PriorSpec:
 
 @functools.cache
 def _placeholder(family: type[Prior]) -> Prior:
+    """A member of the family with the right shapes, and every parameter zero."""
     shapes = jax.eval_shape(lambda x: rows(family.starts(FieldSummary(x, x, x)), 0), np.ones(2, np.float32))
     return jax.tree.map(lambda leaf: np.zeros(leaf.shape), shapes)
 
@@ -108,24 +122,32 @@ class Coordinates:
     spec: PriorSpec
     unit: Array
 
-    def _each(self, entries: Any) -> Array:
+    def _each(self, entries: Callable[[str, Constraint, Array], Array]) -> Array:
+        """`entries(name, constraint, value)` for each free parameter, joined into one vector."""
         prior = self.spec.prior
-        components = [entries(name, prior.constraints[name], getattr(prior, name)) for name in self.spec.free]
-        return jnp.concatenate([jnp.zeros(0, self.unit.dtype), *components])
+        pieces = [entries(name, prior.constraints[name], getattr(prior, name)) for name in self.spec.free]
+        return jnp.concatenate([jnp.zeros(0, self.unit.dtype), *pieces])
 
     def encode(self, prior: Prior) -> Array:
+        """The coordinates, (k,), of a member of the spec's family."""
         return self._each(lambda name, constraint, _: constraint.encode(getattr(prior, name), self.unit))
 
     def decode(self, x: Array) -> Prior:
+        """The prior at coordinates x, (k,)."""
         prior = self.spec.prior
-        pieces = prior.split(x, self.spec.fixed).items()
-        return prior.replace(**{n: prior.constraints[n].decode(v, self.unit, getattr(prior, n)) for n, v in pieces})
+        parameters = {}
+        for name, piece in prior.split(x, self.spec.fixed).items():
+            parameters[name] = prior.constraints[name].decode(piece, self.unit, like=getattr(prior, name))
+        return prior.replace(**parameters)
 
     def _end(self, side: int) -> Array:
+        """A corner of the box: the lower for side 0, and the upper for side 1."""
+
         def entries(name: str, constraint: Constraint, value: Array) -> Array:
             if constraint.kind == "simplex":
                 return jnp.full(len(value) - 1, side, self.unit.dtype)
-            return constraint.encode(jnp.broadcast_to(self.spec.limits(name)[side], value.shape), self.unit)
+            limit = self.spec.limits(name)[side]
+            return constraint.encode(jnp.broadcast_to(limit, value.shape), self.unit)
 
         return self._each(entries)
 
@@ -139,8 +161,8 @@ class Coordinates:
 
     def away_from_edges(self, x: Array, smallest_scale: Array) -> Array:
         """A start off the places where the likelihood is flat or its slope unbounded: zero scales and weights."""
-        x = jnp.where(self.spec.where(lambda c: (c.low, c.high) == (0, 1)), jnp.clip(x, 1e-7, 1 - 1e-7), x)
-        is_scale = self.spec.where(lambda c: c.kind == "log" and c.has_units)
-        return jnp.clip(
-            jnp.where(is_scale, jnp.maximum(x, jnp.log(smallest_scale / self.unit)), x), self.lower, self.upper
-        )
+        is_weight = self.spec.where(lambda c: (c.low, c.high) == (0, 1))
+        x = jnp.where(is_weight, jnp.clip(x, _EDGE_MARGIN, 1 - _EDGE_MARGIN), x)
+        is_scale = self.spec.where(lambda c: c.is_scale)
+        x = jnp.where(is_scale, jnp.maximum(x, jnp.log(smallest_scale / self.unit)), x)
+        return jnp.clip(x, self.lower, self.upper)

@@ -1,3 +1,5 @@
+"""Two normal components, mirrored about zero."""
+
 from typing import Self
 
 import jax.numpy as jnp
@@ -10,10 +12,17 @@ from vebjax.priors.base import Prior
 from vebjax.priors.constraints import MAGNITUDE, SCALE
 from vebjax.priors.field_summary import FieldSummary
 
+_START_SHARES = 0.1, 0.6, 0.95  # of the variance that is due to the means: from one mode to two far apart
+
 
 @pytree
 class SymmetricMixture(Prior):
-    """½N(mean, scale²) + ½N(−mean, scale²), with mean ≥ 0."""
+    """½N(mean, scale²) + ½N(−mean, scale²).
+
+    Args:
+        mean: A number, at least 0.
+        scale: The standard deviation of each component, a positive number.
+    """
 
     mean: Numeric
     scale: Numeric
@@ -26,5 +35,5 @@ class SymmetricMixture(Prior):
     @classmethod
     def starts(cls, summary: FieldSummary) -> Self:
         spread = summary.spread(0.0)
-        shares = jnp.asarray([0.1, 0.6, 0.95], spread.dtype)
+        shares = jnp.asarray(_START_SHARES, spread.dtype)
         return cls(spread * jnp.sqrt(shares), spread * jnp.sqrt(1 - shares))

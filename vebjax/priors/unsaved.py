@@ -1,9 +1,9 @@
 """What a saved fit keeps of a family that is not built in."""
 
 import dataclasses
-from typing import Any
 
-from vebjax.numerics.pytrees import pytree
+from vebjax.laws.mixture import Mixture
+from vebjax.numerics.pytrees import STATIC, pytree
 from vebjax.priors.custom import Named
 
 
@@ -11,7 +11,7 @@ from vebjax.priors.custom import Named
 class Unsaved(Named):
     """A user's own family, of which a file keeps the parameters but not the code. `function` holds its name."""
 
-    null: bool = dataclasses.field(metadata={"static": True})
+    null: bool = dataclasses.field(metadata=STATIC)
 
     @property
     def name(self) -> str:
@@ -25,7 +25,7 @@ class Unsaved(Named):
     def has_code(self) -> bool:
         return False
 
-    def law(self) -> Any:
+    def law(self) -> Mixture:
         raise ValueError(
             f"this needs the code of the prior {self.name}, which a file cannot hold: use vb.load(path, prior=...)"
         )

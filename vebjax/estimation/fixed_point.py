@@ -37,7 +37,10 @@ class FixedPoint(NamedTuple):
 
 
 class Approximation(NamedTuple):
-    """A fitted prior, and the fields (t, d) under which `prior.tilt(t, d)` is each coefficient's posterior."""
+    """A fitted prior, and the fields under which `prior.tilt(t, d)` is each coefficient's posterior.
+
+    `t` and `d` are (p,), `sites` is the method's own state, and the other arrays are scalars.
+    """
 
     prior: Prior
     sigma2: Array
@@ -57,6 +60,38 @@ class LinearResponse(NamedTuple):
     of_share: Array
 
 
+class _Point(NamedTuple):
+    """Everything that a fit solves for, free of units."""
+
+    sites: Any
+    x: Array  # θ's search coordinates
+    noise: Array  # σ² over its fitted value
+
+
+class _FitInputs(NamedTuple):
+    """What that point depends on. The last four are constants, passed here since no tracer may be closed over."""
+
+    spec: PriorSpec
+    design: Any
+    response: Response
+    sigma2: Array | None
+    unit: Array
+    anchor: Array  # the fitted x
+    preconditioner: Array  # turns θ's score into a Newton step
+    noise_unit: Array
+
+
+class _SiteInputs(NamedTuple):
+    """What the sites depend on when θ and σ² are given."""
+
+    hyper: Array  # θ, and then the change in log σ² if that is fitted
+    spec: PriorSpec
+    design: Any
+    response: Response
+    sigma2: Array
+    unit: Array
+
+
 def _scaled(sites: Any, factor: Array) -> Any:
     return jax.tree.map(lambda site: site * factor, sites)
 
@@ -69,7 +104,11 @@ def with_derivatives(
     sigma2: Array | None,
     found: Approximation,
 ) -> Approximation:
-    """`found`, with derivatives in the data and the fixed parameters, from the equations that it solves."""
+    """`found`, with derivatives in the data and the fixed parameters, from the equations that it solves.
+
+    The sites, θ and σ² together are a fixed point of one update: matching moments, a Newton step in θ, and an EM step
+    in σ². The implicit function theorem differentiates that, whatever iteration found it. `sigma2` is None if fitted.
+    """
     found = lax.stop_gradient(found)
     fields = Fields.of(found.t, found.d)
     unit = FieldSummary(*fields).error
@@ -77,24 +116,27 @@ def with_derivatives(
     frozen = lax.stop_gradient(spec)
     anchor = position(Coordinates(frozen, unit), found.prior)
     curvature = jax.jacfwd(stationarity)(anchor, (frozen, fields, unit, anchor))
-    constants = unit, anchor, inverse(curvature) if len(anchor) else curvature, found.sigma2
+    preconditioner = inverse(curvature) if len(anchor) else curvature
 
-    def unpack(point: tuple, inputs: tuple) -> tuple[Any, Prior, Array, Cavity]:
-        (sites, x, noise), (spec, design, response, sigma2, (unit, _, _, noise_unit)) = point, inputs
-        sites, prior = _scaled(sites, unit), Coordinates(spec, unit).decode(x)
-        sigma2 = noise * noise_unit if sigma2 is None else sigma2
-        return sites, prior, sigma2, fixed_point.cavity(design, response, sites, prior, sigma2)
+    def unpack(point: _Point, inputs: _FitInputs) -> tuple[Any, Prior, Array, Cavity]:
+        sites = _scaled(point.sites, inputs.unit)
+        prior = Coordinates(inputs.spec, inputs.unit).decode(point.x)
+        sigma2 = point.noise * inputs.noise_unit if inputs.sigma2 is None else inputs.sigma2
+        cavity = fixed_point.cavity(inputs.design, inputs.response, sites, prior, sigma2)
+        return sites, prior, sigma2, cavity
 
-    def update(point: tuple, inputs: tuple) -> tuple:
-        spec, _, response, _, (unit, anchor, preconditioner, noise_unit) = inputs
+    def update(point: _Point, inputs: _FitInputs) -> _Point:
         sites, prior, sigma2, cavity = unpack(point, inputs)
-        x = point[1] - preconditioner @ stationarity(point[1], (spec, cavity.fields, unit, anchor))
-        noise = (cavity.residual_square + sigma2 * cavity.freedom) / response.n / noise_unit
-        return _scaled(fixed_point.match(prior, sites, cavity.fields), 1 / unit), x, noise
+        imbalance = stationarity(point.x, (inputs.spec, cavity.fields, inputs.unit, inputs.anchor))
+        x = point.x - inputs.preconditioner @ imbalance
+        expected_square = cavity.residual_square + sigma2 * cavity.freedom
+        noise = expected_square / inputs.response.n / inputs.noise_unit
+        matched = fixed_point.match(prior, sites, cavity.fields)
+        return _Point(_scaled(matched, 1 / inputs.unit), x, noise)
 
-    inputs = spec, design, response, sigma2, constants
-    point = attach_fixed_point(update, (_scaled(found.sites, 1 / unit), anchor, jnp.ones_like(unit)), inputs)
-    sites, prior, sigma2, cavity = unpack(point, inputs)
+    inputs = _FitInputs(spec, design, response, sigma2, unit, anchor, preconditioner, noise_unit=found.sigma2)
+    point = _Point(_scaled(found.sites, 1 / unit), anchor, jnp.ones_like(unit))
+    sites, prior, sigma2, cavity = unpack(attach_fixed_point(update, point, inputs), inputs)
     return found._replace(prior=prior, sigma2=sigma2, t=cavity.fields.t, d=cavity.fields.d, sites=sites)
 
 
@@ -107,28 +149,37 @@ def linear_response(
     sigma2: Array,
     fits_noise: bool,
 ) -> LinearResponse:
-    """The fields move with θ, so the score is differentiated through the fixed point."""
-    unit = FieldSummary(*fixed_point.cavity(design, response, sites, spec.prior, sigma2).fields).error
+    """The observed information at `spec.prior`, and how the fit responds to its hyperparameters.
+
+    The fields move with θ, so the score is differentiated through the fixed point. With m = k + `fits_noise`
+    hyperparameters, `information` is (m, m), `of_means` is (m, p) and `of_share` is (m,).
+    """
+    fields = fixed_point.cavity(design, response, sites, spec.prior, sigma2).fields
+    unit = FieldSummary(*fields).error
     theta = spec.prior.theta(spec.fixed)
+    k = len(theta)
 
-    def unpack(point: Any, inputs: tuple) -> tuple[Prior, Array, Cavity]:
-        hyper, spec, design, response, sigma2, unit = inputs
-        prior = spec.prior.with_theta(hyper[: len(theta)], spec.fixed)
-        sigma2 = sigma2 * jnp.exp(hyper[len(theta) :].sum())
-        return prior, sigma2, fixed_point.cavity(design, response, _scaled(point, unit), prior, sigma2)
+    def unpack(point: Any, inputs: _SiteInputs) -> tuple[Prior, Array, Cavity]:
+        prior = inputs.spec.prior.with_theta(inputs.hyper[:k], inputs.spec.fixed)
+        sigma2 = inputs.sigma2 * jnp.exp(inputs.hyper[k:].sum())  # the sum is empty if σ² is given
+        sites = _scaled(point, inputs.unit)
+        return prior, sigma2, fixed_point.cavity(inputs.design, inputs.response, sites, prior, sigma2)
 
-    def update(point: Any, inputs: tuple) -> Any:
+    def update(point: Any, inputs: _SiteInputs) -> Any:
         prior, _, cavity = unpack(point, inputs)
-        return _scaled(fixed_point.match(prior, _scaled(point, inputs[-1]), cavity.fields), 1 / inputs[-1])
+        matched = fixed_point.match(prior, _scaled(point, inputs.unit), cavity.fields)
+        return _scaled(matched, 1 / inputs.unit)
 
     def outcomes(hyper: Array) -> tuple[Array, Array, Array]:
-        inputs = hyper, spec, design, response, sigma2, unit
-        prior, noise, cavity = unpack(attach_fixed_point(update, _scaled(sites, 1 / unit), inputs), inputs)
-        score = jax.grad(lambda x: objective(prior.with_theta(x, spec.fixed), cavity.fields))(hyper[: len(theta)])
+        """The score, E[β] and the share of variance explained."""
+        inputs = _SiteInputs(hyper, spec, design, response, sigma2, unit)
+        point = attach_fixed_point(update, _scaled(sites, 1 / unit), inputs)
+        prior, noise, cavity = unpack(point, inputs)
+        score = jax.grad(lambda x: objective(prior.with_theta(x, spec.fixed), cavity.fields))(hyper[:k])
         noise_score = (cavity.residual_square / noise + cavity.freedom - response.n) / 2
         means = prior.tilt(cavity.fields.t, cavity.fields.d).mean
-        residual = cavity.residual_square + noise * cavity.freedom
-        energy = residual - response.yty + 2 * means @ response.xty
+        residual = cavity.residual_square + noise * cavity.freedom  # E‖y − Xβ‖²
+        energy = residual - response.yty + 2 * means @ response.xty  # E‖Xβ‖²
         return jnp.append(score, noise_score)[: len(hyper)], means, energy / (energy + residual)
 
     hyper = jnp.append(theta, jnp.zeros(int(fits_noise), theta.dtype))

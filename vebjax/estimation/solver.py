@@ -1,5 +1,6 @@
 """The θ-solver: the maximum of Σᵢ F(θ; tᵢ, dᵢ) for given fields."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,14 +19,32 @@ from vebjax.priors.field_summary import FieldSummary
 from vebjax.priors.fixed_components import FixedComponents
 from vebjax.priors.spec import Bounds, Coordinates, PriorSpec
 
+# A scale far below the standard errors has almost no gradient, so starts keep these fractions of them.
+_LEAST_START_DIVISOR = 50  # any start, of the least standard error
+_NARROW_SLAB_DIVISOR = 5  # the second start of a search that found no effects, of the typical one
+_LEAST_IMPROVEMENT = 1e-9  # log-likelihood units by which that second search must win, lest rounding decide
+_CONVERGED_BONUS = 1e-7  # log-likelihood units: among equal maxima, one that converged is preferred
+_BINNING_SAVING = 4  # how many times fewer the binned fields must be, to repay a second search
+_CUBIC = 4  # the order of the finer binning
+_SNAP = 32  # epsilons that decoding and encoding again may move a coordinate off its bound
+_ATTEMPTS = 2  # the given start, and the narrow slab
+
 
 class Solution(NamedTuple):
-    """`objective` is Σ F at the solution: the log-likelihood ratio against β = 0, where the fields are exact."""
+    """The fitted prior, and how the search ended. The arrays are scalars.
+
+    `objective` is Σ F at the solution: the log-likelihood ratio against β = 0, where the fields are exact.
+    """
 
     prior: Prior
     converged: Array
     steps: Array
     objective: Array
+
+
+class _Attempts(NamedTuple):
+    best: Solution
+    used: Array  # set to `_ATTEMPTS` once no more are needed
 
 
 def maximize_in_box(
@@ -35,6 +54,7 @@ def maximize_in_box(
     box: tuple[Array, Array],
     max_steps: Array | int | None = None,
 ) -> Maximum:
+    """The local maximum above `start` within `box`, (lower, upper). All three are coordinates, (k,)."""
     return maximize(
         lambda x: derivatives(coordinates.decode, x, fields),
         lambda x: objective(coordinates.decode(x), fields),
@@ -47,6 +67,8 @@ def maximize_in_box(
 
 
 def _fit_weights(spec: PriorSpec, mixture: FixedComponents, fields: Fields, max_steps: Array | int | None) -> Solution:
+    """The convex case: only the weights of fixed components are free."""
+
     def scaled_likelihoods(t: Array, d: Array) -> tuple[Array, Array]:
         exponent, factor = mixture.components.tilt(t, d)[0]
         return jnp.multiply(factor, jnp.exp(exponent - jnp.max(exponent))), jnp.max(exponent)
@@ -65,7 +87,7 @@ def local_maximum(spec: PriorSpec, fields: Fields, max_steps: Array | int | None
         return _fit_weights(spec, mixture, fields, max_steps)
     summary = FieldSummary(*fields)
     coordinates = Coordinates(spec, summary.error)
-    start = coordinates.away_from_edges(coordinates.encode(spec.prior), summary.least_error / 50)
+    start = coordinates.away_from_edges(coordinates.encode(spec.prior), summary.least_error / _LEAST_START_DIVISOR)
     best = maximize_in_box(coordinates, start, fields, (coordinates.lower, coordinates.upper), max_steps)
     return Solution(coordinates.decode(best.x), best.converged, best.steps, best.value)
 
@@ -76,52 +98,61 @@ def _from_instance(spec: PriorSpec, fields: Fields) -> Solution:
     scales = [name for name in spec.free if spec.prior.constraints[name] == SCALE]
     if sparsity not in spec.free or not scales:
         return local_maximum(spec, fields)
-    narrow_slab = {sparsity: jnp.zeros((), fields.t.dtype)} | dict.fromkeys(scales, FieldSummary(*fields).error / 5)
-    narrow = spec.prior.replace(**narrow_slab)
+    no_spike = {sparsity: jnp.zeros((), fields.t.dtype)}
+    narrow_slab = dict.fromkeys(scales, FieldSummary(*fields).error / _NARROW_SLAB_DIVISOR)
+    narrow = spec.prior.replace(**no_spike, **narrow_slab)
 
-    def attempt(state: tuple[Solution, Array]) -> tuple[Solution, Array]:
-        best, tries = state
-        found = local_maximum(spec.starting_at(choose(tries == 0, spec.prior, narrow)), fields)
-        found = choose((tries == 0) | (found.objective > best.objective + 1e-9), found, best)
-        return found, jnp.where(found.prior.parameters()[sparsity] == 1, tries + 1, 2)
+    def attempt(state: _Attempts) -> _Attempts:
+        start = choose(state.used == 0, spec.prior, narrow)
+        found = local_maximum(spec.starting_at(start), fields)
+        is_better = (state.used == 0) | (found.objective > state.best.objective + _LEAST_IMPROVEMENT)
+        best = choose(is_better, found, state.best)
+        is_all_null = best.prior.parameters()[sparsity] == 1
+        return _Attempts(best, jnp.where(is_all_null, state.used + 1, _ATTEMPTS))
 
+    # A loop, so that the search is compiled only once.
     blank = Solution(spec.prior, jnp.asarray(False), jnp.zeros((), int), jnp.zeros((), fields.t.dtype))
-    return lax.while_loop(lambda state: state[1] < 2, attempt, (blank, jnp.zeros((), int)))[0]
+    first = _Attempts(blank, used=jnp.zeros((), int))
+    return lax.while_loop(lambda state: state.used < _ATTEMPTS, attempt, first).best
 
 
 def solve(spec: PriorSpec, fields: Fields) -> Solution:
     """The maximum, without derivatives. Large problems are first solved on a histogram of their fields."""
     spec = cast(spec, fields.t.dtype)
-    is_large = len(fields.t) > 4 * BINNED_SIZE and spec.prior.coefficients is None and spec.free
+    is_large = len(fields.t) > _BINNING_SAVING * BINNED_SIZE and spec.prior.coefficients is None and spec.free
     # Where each pass is costly, a finer summary saves one. Its weights can be negative, which convex solvers forbid.
-    coarse = fields.binned(1 if spec.prior.refined() is None else 4) if is_large else fields
+    coarse = fields.binned(1 if spec.prior.refined() is None else _CUBIC) if is_large else fields
     if spec.is_global:
         starts = spec.prior.starts(FieldSummary(*coarse)).parameters()
-        peaks = lax.map(lambda start: local_maximum(spec.with_start(start), coarse), starts)
-        best = rows(peaks, jnp.argmax(jnp.nan_to_num(peaks.objective, nan=-jnp.inf) + 1e-7 * peaks.converged))
+        maxima = lax.map(lambda start: local_maximum(spec.with_start(start), coarse), starts)
+        merit = jnp.nan_to_num(maxima.objective, nan=-jnp.inf) + _CONVERGED_BONUS * maxima.converged
+        best = rows(maxima, jnp.argmax(merit))
     else:
         best = _from_instance(spec, coarse)
     return local_maximum(spec.starting_at(best.prior), fields) if is_large else best
 
 
 def stationarity(x: Array, inputs: tuple[PriorSpec, Fields, Array, Array]) -> Array:
-    """Zero at a maximum: the score on the coordinates that move, and the displacement of those held at a bound."""
+    """Zero at a maximum: minus the score on the coordinates that move, and the displacement of those held at a bound.
+
+    x is (k,). `inputs` are the spec, the fields, the unit of β, and the maximum, which says what is held.
+    """
     spec, fields, unit, anchor = inputs
     coordinates = Coordinates(spec, unit)
     score = jax.grad(lambda x: objective(coordinates.decode(x), fields))(x)
     held = jnp.where(anchor <= coordinates.lower, coordinates.lower, coordinates.upper)
-    return jnp.where(
-        (anchor > coordinates.lower) & (anchor < coordinates.upper), -score, x - jnp.where(jnp.isinf(held), 0, held)
-    )
+    is_interior = (anchor > coordinates.lower) & (anchor < coordinates.upper)
+    return jnp.where(is_interior, -score, x - jnp.where(jnp.isinf(held), 0, held))
 
 
-def _solve_dense(function: Any, x: Array, right: Array) -> Array:
+def _solve_dense(function: Callable[[Array], Array], x: Array, right: Array) -> Array:
     return inverse(jax.jacfwd(function)(x)) @ right
 
 
 def position(coordinates: Coordinates, prior: Prior) -> Array:
     """The prior's coordinates, exactly on any bound that it has reached."""
-    x, slack = coordinates.encode(prior), 32 * jnp.finfo(coordinates.unit.dtype).eps
+    x = coordinates.encode(prior)
+    slack = _SNAP * jnp.finfo(coordinates.unit.dtype).eps
     return jnp.where(
         x <= coordinates.lower + slack,
         coordinates.lower,
@@ -137,6 +168,7 @@ def with_grid(spec: PriorSpec, fields: Fields) -> PriorSpec:
 
 @jax.jit
 def solve_differentiably(spec: PriorSpec, fields: Fields) -> Solution:
+    """`solve`, with derivatives in the fields and the fixed parameters by the implicit function theorem."""
     spec = with_grid(cast(spec, fields.t.dtype), fields)
     frozen, unit = lax.stop_gradient((spec, FieldSummary(*fields).error))
     solution = solve(frozen, lax.stop_gradient(fields))
@@ -144,7 +176,8 @@ def solve_differentiably(spec: PriorSpec, fields: Fields) -> Solution:
     if spec.free:
         spec = spec.starting_at(solution.prior) if spec.is_global else spec
         x = lax.stop_gradient(position(Coordinates(spec, unit), solution.prior))
-        prior = Coordinates(spec, unit).decode(attach(stationarity, _solve_dense, x, (spec, fields, unit, x)))
+        x = attach(stationarity, _solve_dense, x, (spec, fields, unit, x))
+        prior = Coordinates(spec, unit).decode(x)
     return solution._replace(prior=prior, objective=_with_derivatives(solution.objective, prior, fields))
 
 
@@ -160,10 +193,22 @@ _with_derivatives.defjvp(lambda primals, tangents: jax.jvp(objective, primals[1:
 def estimate(
     prior: Prior | type[Prior], t: Numeric, d: Numeric, fixed: Fixed = (), bounds: Bounds = None, optimizer: Any = None
 ) -> Solution:
-    """θ̂ = argmax Σᵢ F(θ; tᵢ, dᵢ) for one problem: equation (11) when the fields come from `vb.fields`.
+    """The prior that maximises the likelihood of independent fields, for one problem.
 
-    An instance is the starting point, and a class asks for a global search. `optimizer` is any optax transformation,
-    by default `vb.newton()`. The result has derivatives of every order in t, d and the fixed parameters.
+    θ̂ = argmax Σᵢ F(θ; tᵢ, dᵢ), where F = log ∫ exp(tb − db²/2) dμ_θ(b). With the fields of `vb.fields` this is the
+    variational empirical Bayes estimator, equation (11) of arXiv 2601.16842. With t = x/se² and d = 1/se² it is the
+    exact maximum likelihood estimator for normal means.
+
+    Args:
+        prior: An instance is the starting point, and a class asks for a global search.
+        t: Each observation times its precision, (p,).
+        d: The precisions, (p,), or one for all.
+        fixed: Names of parameters to hold at their values, or True for all.
+        bounds: (low, high) for parameters, by name.
+        optimizer: Any optax transformation; by default `vb.newton()`, or a convex solver for a grid's weights.
+
+    Returns:
+        A `Solution`, with derivatives of every order in t, d and the fixed parameters.
 
     >>> jax.grad(lambda t: vb.estimate(vb.SpikeSlab(0.5, 1.0), t, d).prior.scale)(t)
     """

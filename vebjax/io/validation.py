@@ -9,6 +9,9 @@ import numpy as np
 
 from vebjax.numerics.devices import memory_limit
 
+_BYTES_A_NUMBER = 8
+_USABLE_MEMORY = 0.8  # of the machine's: the rest is for the system, the interpreter and compiled code
+
 
 class VebjaxWarning(UserWarning):
     """Base class of this package's warnings."""
@@ -31,14 +34,15 @@ def warn(message: str, category: type[VebjaxWarning] = VebjaxWarning) -> None:
     import inspect
 
     package = str(Path(__file__).parents[1])
-    inside = next((depth for depth, f in enumerate(inspect.stack(0)) if not f.filename.startswith(package)), 1)
-    warnings.warn(message, category, stacklevel=inside + 1)
+    outside = (depth for depth, frame in enumerate(inspect.stack(0)) if not frame.filename.startswith(package))
+    warnings.warn(message, category, stacklevel=next(outside, 1) + 1)
 
 
 def require_memory(numbers: float, what: str) -> None:
     """Refuse a job that needs more float64 numbers than the machine can hold."""
-    needed, total = 8 * numbers, memory_limit()
-    if needed > 0.8 * total:
+    needed = _BYTES_A_NUMBER * numbers
+    total = memory_limit()
+    if needed > _USABLE_MEMORY * total:
         raise TooLargeError(
             f"{what} needs about {needed / 1e9:,.1f} GB of memory; this machine has {total / 1e9:.1f} GB"
         )
@@ -49,17 +53,26 @@ def _position(mask: np.ndarray) -> tuple[int, ...]:
 
 
 def describe_first(name: str, values: np.ndarray, bad: np.ndarray) -> str:
+    """The first entry that the mask `bad` marks, as in "X[3, 0] is nan"."""
     at = _position(bad)
     return f"{name}{list(at) if at else ''} is {values[at]}"
 
 
 def numeric(name: str, values: Any, ranks: tuple[int, ...], copies: float = 1) -> np.ndarray:
-    """The argument as a float64 array. `copies` is how many arrays of its size the job will hold."""
+    """The argument as a float64 array, not empty.
+
+    Args:
+        name: What errors call it.
+        values: Anything array-like, pandas objects too. Masked and missing entries become NaN.
+        ranks: The numbers of axes that it may have.
+        copies: How many arrays of its size the job will hold.
+    """
     if hasattr(values, "toarray"):
         raise TypeError(f"{name} is a sparse matrix: pass {name}.toarray()")
     if hasattr(values, "shape"):
         require_memory(copies * math.prod(values.shape), f"{name} of shape {tuple(values.shape)}")
-    for column, dtype in getattr(getattr(values, "dtypes", None), "items", dict)():
+    dtypes: Any = getattr(values, "dtypes", None)  # a DataFrame's, by column
+    for column, dtype in dtypes.items() if hasattr(dtypes, "items") else ():
         if dtype.kind not in "biuf":
             raise ValueError(f"{name} has a column that is not numeric: {column!r} ({dtype})")
     if np.ma.is_masked(values):
@@ -78,6 +91,7 @@ def numeric(name: str, values: Any, ranks: tuple[int, ...], copies: float = 1) -
 
 
 def finite(name: str, values: Any, ranks: tuple[int, ...], copies: float = 1) -> np.ndarray:
+    """`numeric`, with no NaN or infinity."""
     array = numeric(name, values, ranks, copies)
     if not np.isfinite(array).all():
         raise ValueError(f"{name} must be finite, but {describe_first(name, array, ~np.isfinite(array))}")
@@ -85,6 +99,7 @@ def finite(name: str, values: Any, ranks: tuple[int, ...], copies: float = 1) ->
 
 
 def positive(name: str, values: Any, ranks: tuple[int, ...]) -> np.ndarray:
+    """`finite`, with every entry above zero."""
     array = finite(name, values, ranks)
     if (array <= 0).any():
         raise ValueError(f"{name} must be positive, but {describe_first(name, array, array <= 0)}")
@@ -92,7 +107,7 @@ def positive(name: str, values: Any, ranks: tuple[int, ...]) -> np.ndarray:
 
 
 def responses(name: str, values: Any, copies: float) -> tuple[np.ndarray, np.ndarray, bool]:
-    """One problem a row, which of them are usable, and whether the input was a batch.
+    """From (n,) or (n, R): one problem a row, (R, n); which are usable, (R,); and whether the input was a batch.
 
     In a batch, a problem with a missing value is zeroed and flagged, so that it does not cost the others.
     """
@@ -101,7 +116,7 @@ def responses(name: str, values: Any, copies: float) -> tuple[np.ndarray, np.nda
     usable = np.isfinite(table).all(axis=0)
     if not usable.all():
         if not usable.any():
-            finite(name, array, (1, 2))
+            finite(name, array, (1, 2))  # raises
         cause = describe_first(name, array, ~np.isfinite(array))
         warn(f"{cause}: {np.sum(~usable)} of {len(usable)} problems are not finite, and are flagged as not converged")
         table = np.where(usable, table, 0)
@@ -109,6 +124,7 @@ def responses(name: str, values: Any, copies: float) -> tuple[np.ndarray, np.nda
 
 
 def same_length(name: str, size: int, other: str, other_size: int, unit: str = "rows") -> None:
+    """Refuse two arguments that differ in length."""
     if size != other_size:
         raise ValueError(f"{name} has {size} {unit}, but {other} has {other_size}")
 
@@ -125,6 +141,7 @@ def aligned(**tables: Any) -> None:
 
 
 def probability(name: str, value: float) -> float:
+    """The value as a float, which must lie strictly between 0 and 1."""
     if not 0 < value < 1:
         raise ValueError(f"{name} must lie strictly between 0 and 1, got {value}")
     return float(value)

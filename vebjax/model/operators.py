@@ -12,19 +12,25 @@ from vebjax.numerics.loops import in_turn, unless
 from vebjax.numerics.pytrees import pytree
 
 Update = Callable[[Array, Array], Array]  # (j, (XᵀXβ)ⱼ without βⱼ's own term) → the new βⱼ
-BLOCK = 32
+BLOCK = 32  # columns swept together: enough for a matrix product, while their Gram matrix stays small
+_ROUNDING = 8  # epsilons of yᵀy that may be lost when a residual is found by subtraction
 
 
 class Swept(NamedTuple):
+    """β and its image, during a sweep or after it."""
+
     beta: Array
     image: Array
     others: Array  # what each update was given
 
 
 class Operator:
-    diagonal: Array
+    """XᵀX for p columns. `beta` is always (p,), and the shape of an image is the operator's own."""
+
+    diagonal: Array  # (p,)
 
     def image(self, beta: Array) -> Array:
+        """The image of β, computed afresh."""
         raise NotImplementedError
 
     def image_of_draw(self, beta: Array) -> Array:
@@ -32,17 +38,23 @@ class Operator:
         return self.image(beta)
 
     def _added_up(self, beta: Array, padding: int, skips_zeros: bool) -> Array:
+        """The image, one coordinate at a time. It has `padding` more entries than β."""
+
         def add(j: Array, image: Array) -> Array:
             return self.add(image, j, take(beta, j))
 
-        can_skip = (lambda j, image: (take(beta, j) == 0, image)) if skips_zeros else None
-        return in_turn(len(beta), add, jnp.zeros(len(beta) + padding, beta.dtype), can_skip)
+        def is_zero(j: Array, image: Array) -> tuple[Array, Array]:
+            return take(beta, j) == 0, image
+
+        empty = jnp.zeros(len(beta) + padding, beta.dtype)
+        return in_turn(len(beta), add, empty, is_zero if skips_zeros else None)
 
     def product(self, image: Array) -> Array:
         """XᵀXβ."""
         return image[: len(self.diagonal)]
 
     def entry(self, image: Array, j: Array) -> Array:
+        """(XᵀXβ)ⱼ."""
         return take(image, j)
 
     def add(self, image: Array, j: Array, change: Array) -> Array:
@@ -61,33 +73,44 @@ class Operator:
         backward: Array | bool = False,
         stays_zero: Update | None = None,
     ) -> Swept:
-        """Update every coordinate in turn. `rests` is a cheap test that a coordinate is zero and will stay so."""
+        """Update every coordinate in turn, as coordinate ascent and Gibbs sampling do.
+
+        Args:
+            update: Gives the new βⱼ from j and Σᵢ (XᵀX)ⱼᵢ βᵢ over i ≠ j.
+            beta: The coefficients before the sweep, (p,).
+            image: Their image.
+            backward: Whether to run from the last coordinate to the first.
+            stays_zero: A cheap test, on the arguments of `update`, that βⱼ is zero and will stay so.
+        """
         size = len(beta)
 
         def coordinate(step: Array) -> Array:
             return jnp.where(backward, size - 1 - step, step)
 
         def can_skip(step: Array, state: Swept) -> tuple[Array, Swept]:
+            assert stays_zero is not None
             j = coordinate(step)
-            rest = self.entry(state.image, j)
-            return stays_zero(j, rest), state._replace(others=put(state.others, j, rest))  # type: ignore[misc]
+            others = self.entry(state.image, j)  # βⱼ has no term of its own to remove if it is zero
+            return stays_zero(j, others), state._replace(others=put(state.others, j, others))
 
         def visit(step: Array, state: Swept) -> Swept:
             j = coordinate(step)
-            others = put(state.others, j, self.entry(state.image, j) - take(self.diagonal, j) * take(beta, j))
+            without_own = self.entry(state.image, j) - take(self.diagonal, j) * take(beta, j)
+            others = put(state.others, j, without_own)
             # Values are read back from where they were put, or XLA would compute them again for each use.
             new = put(state.beta, j, update(j, take(others, j)))
             change = take(new, j) - take(beta, j)
-            return Swept(new, unless(change == 0, lambda image: self.add(image, j, change), state.image), others)
+            moved = unless(change == 0, lambda image: self.add(image, j, change), state.image)
+            return Swept(new, moved, others)
 
-        return in_turn(size, visit, Swept(beta, image, beta), stays_zero and can_skip)
+        return in_turn(size, visit, Swept(beta, image, beta), None if stays_zero is None else can_skip)
 
 
 @pytree
 class Gram(Operator):
     """The matrix itself, perhaps in a lower precision than β. The image is XᵀXβ."""
 
-    matrix: Array
+    matrix: Array  # (p, p)
     diagonal: Array
 
     def image(self, beta: Array) -> Array:
@@ -95,7 +118,7 @@ class Gram(Operator):
 
     def image_of_draw(self, beta: Array) -> Array:
         # A product would first copy the whole matrix into β's precision.
-        return self.image(beta) if self.matrix.dtype == beta.dtype else self._added_up(beta, 0, True)
+        return self.image(beta) if self.matrix.dtype == beta.dtype else self._added_up(beta, 0, skips_zeros=True)
 
     def add(self, image: Array, j: Array, change: Array) -> Array:
         return image + change * take(self.matrix, j)
@@ -105,15 +128,15 @@ class Gram(Operator):
 class Banded(Operator):
     """A block-diagonal matrix. Row j holds the entries from column `starts[j]` on; the image is XᵀXβ, padded."""
 
-    rows: Array
-    starts: Array
+    rows: Array  # (p, width)
+    starts: Array  # (p,)
     diagonal: Array
 
     def image(self, beta: Array) -> Array:
-        return self._added_up(beta, self.rows.shape[1], False)
+        return self._added_up(beta, self.rows.shape[1], skips_zeros=False)
 
     def image_of_draw(self, beta: Array) -> Array:
-        return self._added_up(beta, self.rows.shape[1], True)
+        return self._added_up(beta, self.rows.shape[1], skips_zeros=True)
 
     def add(self, image: Array, j: Array, change: Array) -> Array:
         start, row = take(self.starts, j), take(self.rows, j)
@@ -133,6 +156,7 @@ class Columns(Operator):
     diagonal: Array
 
     def _split(self, vector: Array) -> Array:
+        """(p,) as (blocks, BLOCK), padded with zeros."""
         return jnp.pad(vector, (0, -len(vector) % BLOCK)).reshape(-1, BLOCK)
 
     def _narrow(self, vector: Array) -> Array:
@@ -173,12 +197,12 @@ class Columns(Operator):
             k = jnp.where(backward, count - 1 - step, step).astype(jnp.int32)
             columns, before = take(self.blocks, k), take(old, k)
 
-            def update_within(j: Array, rest: Array) -> Array:
-                return jnp.where(k * BLOCK + j < size, update(k * BLOCK + j, rest), 0)
+            def update_within(j: Array, others: Array) -> Array:
+                return jnp.where(k * BLOCK + j < size, update(k * BLOCK + j, others), 0)
 
             block = Gram(take(self.grams, k), take(diagonals, k))
             products = (columns @ self._narrow(state.image)).astype(beta.dtype)
-            stays_zero_within = stays_zero and (lambda j, rest: stays_zero(k * BLOCK + j, rest))
+            stays_zero_within = stays_zero and (lambda j, others: stays_zero(k * BLOCK + j, others))
             after, _, others = block.sweep(update_within, before, products, backward, stays_zero_within)
             return Swept(
                 put(state.beta, k, after),
@@ -201,15 +225,16 @@ def operator_of(X: Array) -> Operator:
 
 
 class Response(NamedTuple):
-    """Xᵀy, yᵀy, and the number of independent observations."""
+    """Xᵀy, (p,), yᵀy, and the number of independent observations."""
 
     xty: Array
     yty: Array
     n: Array
 
     def residual_square(self, beta: Array, energy: Array) -> Array:
-        """‖y − Xβ‖², kept above the rounding error of the difference."""
-        return jnp.maximum(self.yty - 2 * beta @ self.xty + energy, 8 * jnp.finfo(self.xty.dtype).eps * self.yty)
+        """‖y − Xβ‖² from `energy` = ‖Xβ‖², kept above the rounding error of the difference."""
+        square = self.yty - 2 * beta @ self.xty + energy
+        return jnp.maximum(square, _ROUNDING * jnp.finfo(self.xty.dtype).eps * self.yty)
 
     def null_log_likelihood(self, sigma2: Array, log: Callable = jnp.log) -> Array:
         """log p(y | β = 0)."""

@@ -15,13 +15,16 @@ import numpy as np
 from vebjax.io.files import replacing
 
 Columns = dict[str, np.ndarray]
+_NAME_DIGITS = 16  # 64 bits: short enough for a file name, and no study has enough chunks to collide
 
 
 @contextlib.contextmanager
 def stopwatch() -> Iterator[dict[str, float]]:
     """Fills in `compile_seconds`, the time during which any thread traced or compiled, and `run_seconds`, the rest."""
     times: dict[str, float] = {}
-    spans, lock, start = [], threading.Lock(), time.time()
+    spans = []
+    lock = threading.Lock()
+    start = time.time()
 
     def listen(event: str, start_time: float, end_time: float, **kwargs: Any) -> None:
         if "/compile/" in event:
@@ -33,9 +36,11 @@ def stopwatch() -> Iterator[dict[str, float]]:
         yield times
     finally:
         jax.monitoring.unregister_event_time_span_listener(listen)
+    # The length of the union of the spans, which overlap.
     compiling, reached = 0.0, start
     for begin, end in sorted(spans):
-        compiling, reached = compiling + max(end - max(begin, reached), 0), max(reached, end)
+        compiling += max(end - max(begin, reached), 0)
+        reached = max(reached, end)
     times.update(compile_seconds=compiling, run_seconds=time.time() - start - compiling)
 
 
@@ -43,10 +48,9 @@ def fingerprint(*settings: Any) -> str:
     """A name for everything that a chunk's results depend on."""
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(settings):
-        digest.update(
-            np.ascontiguousarray(leaf).tobytes() if isinstance(leaf, np.ndarray | jax.Array) else repr(leaf).encode()
-        )
-    return digest.hexdigest()[:16]
+        is_array = isinstance(leaf, np.ndarray | jax.Array)
+        digest.update(np.ascontiguousarray(leaf).tobytes() if is_array else repr(leaf).encode())
+    return digest.hexdigest()[:_NAME_DIGITS]
 
 
 def remembered(folder: str | os.PathLike | None, name: str, compute: Callable[[], Columns]) -> Columns:

@@ -1,4 +1,4 @@
-"""The shrinkage paper's threshold, and its two conditions on a prior (Song and Liang, Theorem 2.1)."""
+"""The threshold and the two conditions on a prior of Song and Liang (arXiv 1712.08964, Theorem 2.1)."""
 
 import math
 from typing import NamedTuple
@@ -11,6 +11,15 @@ from vebjax.numerics.arrays import Array, Numeric, cast, float_type
 from vebjax.numerics.precision import precision
 from vebjax.priors.base import Prior
 
+_LOG_SIZE_RANGE = 60.0  # e^±60 covers any sensible units, and fits in a float32
+_BISECTIONS = 50  # leave the logarithm within about 1e-13
+_DENSITY_PROBES = 64  # on each side of zero. Their ends are enough for a unimodal prior, and the rest find any dip
+
+
+class _Bracket(NamedTuple):
+    low: Array
+    high: Array
+
 
 def theory_scale(n: float, p: int) -> float:
     """λ = 1/√(n p log p), for unit-variance columns: log λ is of order −log p, as the theory asks."""
@@ -18,6 +27,7 @@ def theory_scale(n: float, p: int) -> float:
 
 
 def _beyond(prior: Prior, size: Numeric) -> Array:
+    """P(|B| > size)."""
     return prior.map(lambda law, size: law.above(size) + law.cdf(-size), size)
 
 
@@ -27,12 +37,14 @@ def tail_quantile(prior: Prior, share: Numeric) -> Array:
     prior = cast(prior, float_type(prior))
     law = prior.law()
 
-    def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (bracket[0] + bracket[1]) / 2
+    def halve(_: Array, log_size: _Bracket) -> _Bracket:
+        middle = (log_size.low + log_size.high) / 2
         too_low = law.above(jnp.exp(middle)) + law.cdf(-jnp.exp(middle)) > share
-        return jnp.where(too_low, middle, bracket[0]), jnp.where(too_low, bracket[1], middle)
+        return _Bracket(jnp.where(too_low, middle, log_size.low), jnp.where(too_low, log_size.high, middle))
 
-    return jnp.exp(lax.fori_loop(0, 50, halve, cast((-60.0, 60.0), float_type(prior)))[1])
+    dtype = float_type(prior)
+    start = _Bracket(jnp.asarray(-_LOG_SIZE_RANGE, dtype), jnp.asarray(_LOG_SIZE_RANGE, dtype))
+    return jnp.exp(lax.fori_loop(0, _BISECTIONS, halve, start).high)
 
 
 class Conditions(NamedTuple):
@@ -61,14 +73,26 @@ class Conditions(NamedTuple):
 def check_shrinkage(
     prior: Prior, n: int, p: int, *, sparsity: int = 1, largest: float = 10.0, most_exponent: float = 10.0
 ) -> Conditions:
-    """Check a prior for β/σ, on unit-variance columns, at a given size of problem.
+    """Check the conditions for posterior consistency of Song and Liang (arXiv 1712.08964, Theorem 2.1).
 
-    The mass must lie within √(sparsity·log p / n)/p of zero. The conditions are asymptotic, so "thick enough" is read
-    as a density of at least p^−most_exponent for effects up to `largest` noise SDs. Both are sufficient, not necessary.
+    Nearly all the mass must lie within √(sparsity·log p / n)/p of zero, and the tails must be thick enough to cover the
+    true effects. The conditions are asymptotic, so "thick enough" is read as a density of at least p^−most_exponent.
+    Both are sufficient, not necessary.
+
+    Args:
+        prior: An instance: the law of β/σ, on unit-variance columns.
+        n, p: The numbers of rows and columns.
+        sparsity: How many effects are expected not to be zero.
+        largest: The largest effect to cover, in noise SDs.
+        most_exponent: The largest tail exponent that counts as moderate.
+
+    Returns:
+        `Conditions`, which prints as two sentences.
     """
     radius = math.sqrt(sparsity * math.log(p) / n) / p
     with precision("float64"):
         u = float(-jnp.log(_beyond(prior, radius)) / math.log(p) - 1)
-        sizes = jnp.geomspace(radius, largest, 64)
-        exponent = float(-prior.log_prob(jnp.append(sizes, -sizes)).min() / math.log(p))
-    return Conditions(radius, u, exponent, u > 0, exponent <= most_exponent)
+        sizes = jnp.geomspace(radius, largest, _DENSITY_PROBES)
+        least_log_density = prior.log_prob(jnp.append(sizes, -sizes)).min()
+        exponent = float(-least_log_density / math.log(p))
+    return Conditions(radius, u, exponent, concentrated=u > 0, thick_tailed=exponent <= most_exponent)

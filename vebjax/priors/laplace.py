@@ -1,9 +1,11 @@
+"""Laplace priors, with and without a spike at zero. Their tilts are exact."""
+
 from typing import Self
 
 from vebjax.laws.exponential import Exponential
 from vebjax.laws.gaussian import Zero
 from vebjax.laws.mixture import Mixture
-from vebjax.numerics.arrays import Array
+from vebjax.numerics.arrays import Numeric
 from vebjax.numerics.pytrees import pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import LOCATION, PROBABILITY, SCALE
@@ -12,16 +14,22 @@ from vebjax.priors.location_scale import location_scale_starts
 from vebjax.priors.spike_slab import sparse_starts
 
 
-def _sides(weight: Array, loc: Array, scale: Array) -> list[tuple[Array, Exponential]]:
+def _sides(weight: Numeric, loc: Numeric, scale: Numeric) -> list[tuple[Numeric, Exponential]]:
+    """A Laplace law as two exponential components, which share the weight."""
     return [(weight / 2, Exponential(loc, sign, scale)) for sign in (-1, 1)]
 
 
 @pytree
 class Laplace(Prior):
-    """The density exp(−|b − loc|/scale) / (2·scale)."""
+    """The density exp(−|b − loc|/scale) / (2·scale).
 
-    loc: Array
-    scale: Array
+    Args:
+        loc: The centre, a number.
+        scale: A positive number.
+    """
+
+    loc: Numeric
+    scale: Numeric
     CONSTRAINTS = {"loc": LOCATION, "scale": SCALE}
 
     def law(self) -> Mixture:
@@ -34,10 +42,15 @@ class Laplace(Prior):
 
 @pytree
 class SpikeLaplace(Prior):
-    """null_weight·δ₀ + (1 − null_weight)·Laplace(0, scale)."""
+    """null_weight·δ₀ + (1 − null_weight)·Laplace(0, scale).
 
-    null_weight: Array
-    scale: Array
+    Args:
+        null_weight: The share of coefficients that are zero, in [0, 1].
+        scale: The mean size of the others, a positive number.
+    """
+
+    null_weight: Numeric
+    scale: Numeric
     CONSTRAINTS = {"null_weight": PROBABILITY, "scale": SCALE}
     IS_SYMMETRIC = True
     SPARSITY_PARAMETER = "null_weight"
@@ -48,4 +61,4 @@ class SpikeLaplace(Prior):
     @classmethod
     def starts(cls, summary: FieldSummary) -> Self:
         null_weights, sds = sparse_starts(summary)
-        return cls(null_weights, sds / 2**0.5)
+        return cls(null_weights, sds / 2**0.5)  # a Laplace law has SD √2·scale

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 
 from vebjax.laws.mixture import Component, Mixture, ScaledExp
-from vebjax.numerics.arrays import Array
+from vebjax.numerics.arrays import Array, Numeric
 from vebjax.numerics.pytrees import pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import POSITIVE, SCALE
@@ -13,15 +13,18 @@ from vebjax.priors.constraints import POSITIVE, SCALE
 
 @dataclass
 class _Stretched(Component):
+    """The law of by·B, where B has the law `component`."""
+
     component: Component
-    by: Array
+    by: Numeric
 
     def __post_init__(self) -> None:
-        self.mean, self.var = self.by * self.component.mean, self.by**2 * self.component.var
+        self.mean = self.by * self.component.mean
+        self.var = self.by**2 * self.component.var
 
     def tilt(self, t: Array, d: Array) -> tuple[ScaledExp, Component]:
-        height, tilted = self.component.tilt(t * self.by, d * self.by**2)
-        return height, _Stretched(tilted, self.by)
+        integral, tilted = self.component.tilt(t * self.by, d * self.by**2)
+        return integral, _Stretched(tilted, self.by)
 
     def cdf(self, b: Array) -> Array:
         return self.component.cdf(b / self.by)
@@ -32,13 +35,13 @@ class _Stretched(Component):
     def mass(self, b: Array) -> Array:
         return self.component.mass(b / self.by)
 
-    def draw(self, normal: Array) -> Array:
+    def draw(self, normal: Array) -> Numeric:
         return self.by * self.component.draw(normal)
 
     def log_density(self, b: Array) -> Array:
         return self.component.log_density(b / self.by) - jnp.log(self.by)
 
-    def moment(self, order: int) -> Array:
+    def moment(self, order: int) -> Numeric:
         return self.by**order * self.component.moment(order)
 
 
@@ -46,20 +49,16 @@ class _Stretched(Component):
 class Rescaled(Prior):
     """The law of lam·sigma·G, where G has the law `shape`."""
 
-    lam: Array
-    sigma: Array
+    lam: Numeric
+    sigma: Numeric
     shape: Prior
     CONSTRAINTS = {"lam": POSITIVE, "sigma": SCALE}
     NOISE_PARAMETER = "sigma"
 
     def law(self) -> Mixture:
         law = self.shape.law()
-        return Mixture(
-            *(
-                (w, _Stretched(component, self.lam * self.sigma))
-                for w, component in zip(law.weights, law.components, strict=True)
-            )
-        )
+        stretched = [_Stretched(component, self.lam * self.sigma) for component in law.components]
+        return Mixture(*zip(law.weights, stretched, strict=True))
 
     def for_sampling(self) -> Prior:
         return Rescaled(self.lam, self.sigma, self.shape.for_sampling())

@@ -1,13 +1,12 @@
 """One table of families, through everything that a prior must do."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
 from helpers import central_difference
+from numpy.polynomial.hermite_e import HermiteE
 from numpy.testing import assert_allclose
 
 import vebjax as vb
@@ -40,6 +39,8 @@ SHARED_LAW = [name for name in FAMILIES if name != "features"]
 METHODS = ["veb", "debiased", "mean_field", "tap", "gibbs", "moments", "langevin"]
 NO_DENSITY = {"Bernoulli", "SpikeSlab", "SpikeLaplace", "ScaleMixture", "Discrete", "own", "features"}
 NO_MOMENTS = {"Cauchy", "Horseshoe", "features"}  # the last's are the same at every slope
+SYMMETRIC = {"SpikeSlab", "SymmetricMixture", "SpikeLaplace", "ScaleMixture", "own"}  # odd moments say nothing
+SKEWED_POSTERIOR = {"StudentT"}  # the data put no upper limit on df, so standard errors are not comparable
 # Compilation makes the whole table take half an hour, so the default run meets each family and each method once.
 QUICK = {
     ("Bernoulli", "moments"),
@@ -128,23 +129,67 @@ def test_parameters_are_recovered_within_their_standard_errors(name):
         )
 
 
-@pytest.mark.parametrize(
-    ("name", "method"),
-    [pytest.param(n, m, marks=[] if (n, m) in QUICK else pytest.mark.slow) for n in FAMILIES for m in METHODS],
-)
-def test_every_method_finds_the_exact_posterior_on_an_orthogonal_design(name, method):
-    prior, random = FAMILIES[name], np.random.default_rng(3)
+def orthogonal_problem(prior):
+    """X, y and the fields t, whose precision is 4. Here the regression is normal means: t/4 with errors of ½."""
+    random = np.random.default_rng(3)
     X = 2 * np.linalg.qr(random.standard_normal((300, P)))[0]
     y = X @ np.asarray(prior.sample(jax.random.key(3), P), float) + random.standard_normal(300)
+    return X, y, X.T @ y
+
+
+def log_likelihood(prior, t):
+    return prior.tilt(t, 4.0).log_norm.sum()
+
+
+def check_maximiser(fit, name, t):
+    assert log_likelihood(fit.prior, t) > log_likelihood(FAMILIES[name], t) - 1e-6
+
+
+def check_near_the_maximum(fit, name, t):
+    """With this many coefficients θ's posterior is nearly normal, about the maximum of the exact likelihood.
+
+    A loss of 0.2 log-likelihood units is a distance of 0.6 standard errors, over all the parameters together.
+    """
+    exact = vb.fit_normal_means(t / 4, 0.5, FAMILIES[name])
+    slack = 2 if (name, fit.method) == ("Horseshoe", "langevin") else 1  # steps of finite size blur its pole at zero
+    assert log_likelihood(exact.prior, t) - log_likelihood(fit.prior, t) < 0.2 * slack**2
+    assert np.sqrt(np.mean((fit.coef - exact.coef) ** 2)) < 0.02 * slack
+    assert_allclose(fit.coef, exact.coef, atol=0.06 * slack)
+    if name not in SKEWED_POSTERIOR:
+        for parameter, error in exact.stderr.items():
+            assert_allclose(fit.stderr[parameter], error, rtol=0.3 * slack)
+
+
+def check_moments_match(fit, name, t):
+    """The kth Hermite polynomial of an observation, in units of its error, is unbiased for that power of the effect."""
+    count = len(fit.prior.theta())
+    orders = range(2, 2 * count + 1, 2) if name in SYMMETRIC else range(1, count + 1)
+    for order in (1, 2, 4) if name == "StudentT" else orders:
+        assert fit.prior.moment(order) == pytest.approx(HermiteE.basis(order)(t / 2).mean() / 2**order, rel=1e-4)
+
+
+CHECKS = {"gibbs": check_near_the_maximum, "langevin": check_near_the_maximum, "moments": check_moments_match}
+
+
+def cell(name, method):
+    marks = [] if (name, method) in QUICK else [pytest.mark.slow]
+    if (name, method) == ("NormalMixture", "gibbs"):
+        reason = "the chain that starts widest sticks with an empty component, and no diagnostic watches for it"
+        marks.append(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+    return pytest.param(name, method, marks=marks)
+
+
+@pytest.mark.parametrize(("name", "method"), [cell(name, method) for name in FAMILIES for method in METHODS])
+def test_every_method_finds_the_exact_posterior_on_an_orthogonal_design(name, method):
+    """Correlated columns, between which the sampler must swap, are in test_exact_sampler.py and test_calibration.py."""
+    prior = FAMILIES[name]
+    X, y, t = orthogonal_problem(prior)
     if (method == "langevin" and name in NO_DENSITY) or (method == "moments" and name in NO_MOMENTS):
         with pytest.raises(ValueError, match="point masses|moment of order|do not identify"):
             vb.fit(X, y, prior, method=method)
         return
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", vb.ConvergenceWarning if method == "moments" else DeprecationWarning)
-        fit = vb.fit(X, y, prior, method=method, sigma2=1.0, intercept=False)
+    fit = vb.fit(X, y, prior, method=method, sigma2=1.0, intercept=False)
     with jax.enable_x64(True):
-        t = X.T @ y
-        ours, truth = fit.prior.tilt(t, 4.0), prior.tilt(t, 4.0)
-        assert_allclose(fit.coef, ours.mean, atol=0.25 if method == "gibbs" else 1e-5)
-        assert ours.log_norm.sum() - truth.log_norm.sum() > (-1e-6 if method in METHODS[:4] else -8)
+        if method != "gibbs":  # which averages over θ
+            assert_allclose(fit.coef, fit.prior.tilt(t, 4.0).mean, atol=1e-5)
+        CHECKS.get(method, check_maximiser)(fit, name, t)

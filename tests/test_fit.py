@@ -104,7 +104,10 @@ def test_cross_validation_compiles_once():
 
 def test_single_precision_is_within_a_hundredth_of_a_standard_error(base):
     fit = vb.fit(X, Y, dtype="float32")
-    assert fit.coef.dtype != object and np.max(np.abs(fit.coef - base.coef) / base.coef_sd) < 0.01
+    # Results come back in float64 either way, so only their rounding shows that the work was done in float32.
+    assert np.float32(fit.prior.scale).item() == fit.prior.scale
+    assert np.float32(base.prior.scale).item() != base.prior.scale
+    assert np.max(np.abs(fit.coef - base.coef) / base.coef_sd) < 0.01
     for name, error in base.stderr.items():
         assert abs(getattr(fit.prior, name) - getattr(base.prior, name)) < 0.01 * error
 

@@ -81,8 +81,17 @@ def test_ld_that_is_missing_between_blocks_is_reported_once_heritability_is_impo
     assert "impossible" in fit.summary()
 
 
-def test_liability_factor_of_a_balanced_trait():
-    assert vb.liability_factor(0.5, 0.5) == pytest.approx(np.pi / 2)
+@pytest.mark.parametrize(("prevalence", "case_fraction"), [(0.01, 0.5), (0.01, 0.01), (0.2, 0.05), (0.7, 0.4)])
+def test_liability_factor_recovers_the_heritability_of_a_threshold_trait(prevalence, case_fraction):
+    """One variant explains a small share of the liability. Its R² in a case-control sample is summed exactly."""
+    heritability, counts = 1e-6, np.arange(3)
+    population, genotype = stats.binom.pmf(counts, 2, 0.5), (counts - 1) / np.sqrt(0.5)
+    risk = stats.norm.sf(stats.norm.isf(prevalence), np.sqrt(heritability) * genotype, np.sqrt(1 - heritability))
+    cases, controls = population * risk, population * (1 - risk)
+    sample = np.append(case_fraction * cases / cases.sum(), (1 - case_fraction) * controls / controls.sum())
+    covariance = np.cov(np.tile(genotype, 2), np.repeat([1, 0], 3), aweights=sample)
+    observed = covariance[0, 1] ** 2 / (covariance[0, 0] * covariance[1, 1])
+    assert observed * vb.liability_factor(prevalence, case_fraction) == pytest.approx(heritability, rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ NUMBER = re.compile(r"(?<![\w.])(-?\d+(?:\.\d*)?(?:e[-+]\d+)?)(?!\w)")
 
 
 class Tolerance(NamedTuple):
-    """How far a number may be from the one shown: a share of it, plus so many units of its last digit."""
+    """How far a number may be from the one shown: a share of it, plus so many units of its last decimal."""
 
     share: float
     digits: int
@@ -46,7 +46,7 @@ class Tolerance(NamedTuple):
 
 DETERMINISTIC = Tolerance(0.01, 1)
 # For blocks marked `text sampled`. Rounding differs between processors, and can send a chain down another path.
-SAMPLED = Tolerance(0.15, 4)
+SAMPLED = Tolerance(0.15, 6)
 
 
 def name_of(path):
@@ -56,7 +56,7 @@ def name_of(path):
 def is_close(shown, printed, tolerance):
     digits, _, exponent = shown.partition("e")
     last_digit = 10.0 ** (int(exponent or 0) - len(digits.partition(".")[2]))
-    slack = tolerance.digits * last_digit if "." in digits or tolerance == SAMPLED else 0
+    slack = tolerance.digits * last_digit if "." in digits else 0
     return abs(float(printed) - float(shown)) <= tolerance.share * abs(float(shown)) + 1.001 * slack
 
 

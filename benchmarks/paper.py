@@ -84,6 +84,7 @@ def tables(_):
 
 
 def mixture_errors(method, starts, statistics):
+    method = vb.Langevin(4000) if method == "langevin" else method
     fits = [
         vb.fit_gram(*statistics, MIXTURE.replace(means=np.array(start)), method=method, sigma2=1.0, **MEANS_ONLY)
         for start in starts
@@ -123,6 +124,7 @@ def mixture_starts(_):
 
 def against_langevin(_):
     """Error against time, which is also Table D.1."""
+    warnings.simplefilter("ignore", vb.ConvergenceWarning)
     statistics, results = replicate(MIXTURE, 40_000, 200, 512)[:4], {}
     for method in PRINTED_SECONDS:
         seconds, (_, errors) = warm(lambda method=method: mixture_errors(method, [(-2 / 3, 2 / 3)], statistics), 1)

@@ -77,9 +77,11 @@ def against_nuts(_):
     X, y, _ = simulate(*SETTINGS["independent"], 0)
     vb.fit_sparse(X, y)
     seconds, fit = timed(lambda: vb.fit_sparse(X, y))
-    draws = fit.parts[0][1].draws
+    posterior = fit.parts[0].posterior
     ours = (
-        effective_sample_size(np.column_stack([draws.beta[0, :, :3], draws.sigma2[0]]).reshape(4, -1, 4)).min()
+        effective_sample_size(
+            np.column_stack([posterior.beta_draws[0, :, :3], posterior.sigma2_draws[0]]).reshape(4, -1, 4)
+        ).min()
         / seconds
     )
     design, response = (X - X.mean(axis=0)) / X.std(axis=0), y - y.mean()

@@ -173,9 +173,6 @@ CHECKS = {"gibbs": check_near_the_maximum, "langevin": check_near_the_maximum, "
 
 def cell(name, method):
     marks = [] if (name, method) in QUICK else [pytest.mark.slow]
-    if (name, method) == ("NormalMixture", "gibbs"):
-        reason = "the chain that starts widest sticks with an empty component, and no diagnostic watches for it"
-        marks.append(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     return pytest.param(name, method, marks=marks)
 
 

@@ -3,13 +3,12 @@
 import importlib
 from types import ModuleType
 
-from vebjax.api.regression import fit, fit_gram
 from vebjax.api.means import fit_normal_means
+from vebjax.api.regression import fit, fit_gram
 from vebjax.api.sparse import fit_sparse
-from vebjax.results.sparse_fit import SparseFit
 from vebjax.api.summary import fit_summary
-from vebjax.results.summary_fit import SummaryFit, liability_factor
 from vebjax.estimation.fixed_point import Approximation
+from vebjax.estimation.rows import fields
 from vebjax.estimation.solver import Solution, estimate
 from vebjax.io.validation import ConvergenceWarning, RegimeWarning, TooLargeError, VebjaxWarning
 from vebjax.laws.quadrature import GaussHermite, GaussLegendre
@@ -17,7 +16,6 @@ from vebjax.methods.debiased import estimate_debiased
 from vebjax.methods.langevin import Langevin
 from vebjax.methods.mean_field import elbo, estimate_mean_field
 from vebjax.methods.tap import estimate_tap
-from vebjax.estimation.rows import fields
 from vebjax.numerics.batching import batch
 from vebjax.numerics.damped_newton import newton
 from vebjax.priors.base import Prior
@@ -32,9 +30,11 @@ from vebjax.priors.normal_mixture import NormalMixture
 from vebjax.priors.spike_slab import SpikeSlab
 from vebjax.priors.student_t import Cauchy, StudentT
 from vebjax.priors.symmetric_mixture import SymmetricMixture
-from vebjax.results.loading import load
 from vebjax.results.comparison import compare
 from vebjax.results.fit import Fit
+from vebjax.results.loading import load
+from vebjax.results.sparse_fit import SparseFit
+from vebjax.results.summary_fit import SummaryFit, liability_factor
 from vebjax.theory.population import functionals, limit_law, misspecified
 from vebjax.theory.shrinkage import check_shrinkage
 

@@ -75,7 +75,9 @@ def freed_notes(family: type[SpikeSlab]) -> list[str]:
     if not family.IS_SYMMETRIC:
         notes.append("The effects are clearly off centre, so the slab's mean was freed.")
     if issubclass(family, ScaledSpikeSlab):
-        notes.append("The effects' size clearly depends on their errors: the slab's SD is scale·(se/typical_se)^exponent.")
+        notes.append(
+            "The effects' size clearly depends on their errors: the slab's SD is scale·(se/typical_se)^exponent."
+        )
     return notes
 
 

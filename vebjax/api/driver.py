@@ -27,7 +27,8 @@ def _run_methods(
     problem: Problem, places: np.ndarray, methods: Sequence[Method], spec: PriorSpec, options: Options
 ) -> list[SubBatch]:
     """Each problem gets the first method that objects neither before nor after its run. The last takes all."""
-    parts, waiting, objections = [], places, []
+    parts, waiting = [], places
+    objections: list[str] = []
     for method in methods:
         is_last = method is methods[-1]
         before = Objection(np.zeros(len(waiting), bool)) if is_last else method.objection(problem.at(waiting))

@@ -49,7 +49,9 @@ def fit_normal_means(
         shapes = f"{(p,)} or {(p, count)}" if batched else (p,)
         raise ValueError(f"se must be a number, or have shape {shapes} like x; got {errors.T.shape}")
     names = check.labels(x, "index"), check.labels(x, "columns")
-    layout = Layout(count, batched, None, np.ones(p), np.zeros(p, bool), *names, correlations=Correlations.independent(p))
+    layout = Layout(
+        count, batched, None, np.ones(p), np.zeros(p, bool), *names, correlations=Correlations.independent(p)
+    )
     problem, places, notes = NormalMeans.of(values, errors), np.flatnonzero(usable), []
     methods, options = (Exact(),), Options(bool(sandwich))
 

@@ -54,7 +54,8 @@ def _placed_parameters(prior: Prior, t: Array, d: Array) -> dict:
 
 def _outgrown(posterior: Posterior) -> list[Shortfall]:
     """A grid is laid before the fields settle, and one of them may end well beyond it."""
-    spec, found = posterior.spec, []
+    spec = posterior.spec
+    found: list[Shortfall] = []
     low, high = (np.reshape(end, (-1, 1)) for end in spec.prior.replace(**posterior.parameters).span)
     if np.isinf(high).all():
         return found

@@ -41,9 +41,8 @@ def _fit_regression(
         raise ValueError(f"standardize must be 'auto', True or False, got {standardize!r}")
     p, adapts = prepared.problem.design.p, not methods[0].is_plugin
     spec = checked_spec(SpikeSlab if prior is None else prior, fixed, bounds, optimizer, p)
-    if standardize == "auto" and adapts and not _speaks_of_units(spec, bounds):
-        odds = exponent_odds(prepared.spread[~prepared.layout.constant], prepared.problem.n)
-    else:
+    odds = by_spread = exponent_odds(prepared.spread[~prepared.layout.constant], prepared.problem.n)
+    if standardize != "auto" or not adapts or _speaks_of_units(spec, bounds):
         odds = {float(standardize != "auto" and standardize): 0.0}
 
     forms = FormSearch(prepared.spread, odds, may_shift=prior is None and adapts)
@@ -54,7 +53,10 @@ def _fit_regression(
 
     prepared = prepared.scaled(forms.form.exponent)
     warn_of_doubts(prepared.problem, methods, forms.parts)
-    return Fit(forms.parts, prepared.layout, forms.notes(), residuals=prepared.residuals(forms.parts))
+    notes = forms.notes()
+    if len(odds) == 1 and not forms.form.exponent and max(by_spread, key=by_spread.__getitem__):
+        notes.append("The columns differ widely in spread, yet share one prior as given: consider standardize=True.")
+    return Fit(forms.parts, prepared.layout, notes, residuals=prepared.residuals(forms.parts))
 
 
 def fit(

@@ -149,7 +149,9 @@ def fit_summary(
         parts = drive(problem, np.arange(1), methods, spec, options)
         warn_of_doubts(problem, methods, parts)
 
-    layout = Layout(1, False, statistics.total + 1, scale, ~statistics.kept, names, correlations=statistics.correlations)
+    layout = Layout(
+        1, False, statistics.total + 1, scale, ~statistics.kept, names, correlations=statistics.correlations
+    )
     results = FitInference(parts, layout)
     fit = SummaryFit(
         parts,

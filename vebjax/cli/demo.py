@@ -15,7 +15,9 @@ def demo(seed: options.Seed = 0) -> None:
     X, y, beta = vb.simulate.dataset(truth, _N, _P, seed=seed)
     print(f"Simulated y = Xβ + noise with n = {_N}, p = {_P} and β ~ {truth}. Fitting ...", flush=True)
     fit = vb.fit(X, y, seed=seed)
-    table = {name: (value, getattr(fit.prior, name), fit.stderr[name]) for name, value in truth.parameters().items()}
+    table = {
+        name: (float(value), getattr(fit.prior, name), fit.stderr[name]) for name, value in truth.parameters().items()
+    }
     table["sigma2"] = 1.0, fit.sigma2, np.nan
     print(f"\nThe prior, learned by {fit.method}:")
     print(pd.DataFrame(table, ["truth", "estimate", "stderr"]).T.to_string(float_format="{:.3f}".format, na_rep=""))

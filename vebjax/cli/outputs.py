@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vebjax.api.summary import liability_factor
 from vebjax.genetics.scores import fitted_variants, plink_command, weights_table
 from vebjax.genetics.variants import VARIANT_COLUMNS
 from vebjax.io.files import replacing, require_writable
 from vebjax.io.tables import write_table
 from vebjax.results.fit import Fit
+from vebjax.results.summary_fit import liability_factor
 
 Writers = dict[str, Callable[[Path], object]]
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from vebjax.api.regression import PriorLike
-from vebjax.api.summary import SummaryFit, fit_summary
+from vebjax.api.checks import PriorLike
+from vebjax.api.summary import fit_summary
 from vebjax.genetics.alignment import dropped_rows
 from vebjax.genetics.panel import Panel
 from vebjax.genetics.paths import Paths
@@ -17,6 +17,7 @@ from vebjax.genetics.screening import Extract, Filters, Screened, screen
 from vebjax.genetics.sumstats import read_sumstats
 from vebjax.genetics.variants import ALLELES, chromosome_order, variant_metadata, variant_names
 from vebjax.priors.spike_slab import SpikeSlab
+from vebjax.results.summary_fit import SummaryFit
 
 
 class GwasFit(NamedTuple):

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from vebjax.api.summary import SummaryFit
 from vebjax.genetics.matching import Matches, match_variants
 from vebjax.genetics.panel import Panel
 from vebjax.genetics.variants import ALLELES, SITE_TEMPLATE, VARIANT_COLUMNS, site_ids
 from vebjax.io.validation import warn
 from vebjax.results.fit import Fit
+from vebjax.results.summary_fit import SummaryFit
 
 _LEAST_FOUND = 0.5  # of the fit's variants; with fewer, the genotypes are more likely the wrong ones than incomplete
 _PLINK_ALLELE_LENGTH = 23  # the longest that plink2 puts in an ID unless told

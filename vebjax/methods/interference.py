@@ -16,7 +16,7 @@ class Interference(NamedTuple):
 
     @classmethod
     def of(cls, total: Any, square: Any, sigma2: Any, mean: Any, variance: Any) -> "Interference":
-        """For coefficients of that mean and variance. `total` and `square` are sums over a row of XᵀX: see `Coupling`."""
+        """For coefficients of that mean and variance. `total` and `square` are those of a `Coupling`."""
         return cls(mean * total / sigma2, variance * square / sigma2**2)
 
     @property

@@ -15,12 +15,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from vebjax.estimation.solver import Solution
-from vebjax.model.operators import Operator, Response
-from vebjax.numerics.arrays import Array, key_from, rows
 from vebjax.methods.base import Method, Options
 from vebjax.methods.exact import Solutions
 from vebjax.methods.plugin import PluginFit
+from vebjax.model.operators import Operator, Response
 from vebjax.model.regression import Regression
+from vebjax.numerics.arrays import Array, key_from, rows
 from vebjax.numerics.batching import run_batch
 from vebjax.posterior.base import Posterior, seeds
 from vebjax.posterior.status import Status
@@ -151,7 +151,9 @@ def _run_langevin(
 
 @functools.cache
 def _for_batches(steps: int | None, step_size: float) -> Callable:
-    def run(spec: PriorSpec, design: Operator, ends: _Eigenvalues, response: Response, sigma2: Array, seed: Array) -> Solutions:
+    def run(
+        spec: PriorSpec, design: Operator, ends: _Eigenvalues, response: Response, sigma2: Array, seed: Array
+    ) -> Solutions:
         return Solutions.of(_run_langevin(steps, step_size, spec, design, ends, response, sigma2, key_from(seed)))
 
     return run

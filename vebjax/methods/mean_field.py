@@ -110,7 +110,9 @@ def _judged(state: _Ascent, new: _ProductLaw, unmet: Array | float, diagonal: Ar
     return _Ascent(choose(rose, new, old), stride, change, state.steps + 1)
 
 
-def run_cavi(spec: PriorSpec, design: Operator, response: Response, sigma2: Array | None, limit: Array) -> Approximation:
+def run_cavi(
+    spec: PriorSpec, design: Operator, response: Response, sigma2: Array | None, limit: Array
+) -> Approximation:
     """Sweep until the change is within `limit`. With θ fixed and σ² given, this is the paper's Definition 2.2."""
     first_noise = response.yty / response.n if sigma2 is None else sigma2
     first_t = response.xty / first_noise
@@ -126,9 +128,13 @@ def run_cavi(spec: PriorSpec, design: Operator, response: Response, sigma2: Arra
         return _judged(state, _sweep(design, response, prior, noise, law), unmet, design.diagonal, response.yty)
 
     zeros = jnp.zeros_like(response.xty)
-    law = _ProductLaw(first_prior, first_noise, zeros, design.image(zeros), first_t, response.yty, -jnp.inf * first_noise)
+    law = _ProductLaw(
+        first_prior, first_noise, zeros, design.image(zeros), first_t, response.yty, -jnp.inf * first_noise
+    )
     start = _Ascent(law, 0 * first_noise, jnp.inf * first_noise, jnp.asarray(0))
-    law, _, change, steps = lax.while_loop(lambda state: (state.change > limit) & (state.steps < MAX_SWEEPS), advance, start)
+    law, _, change, steps = lax.while_loop(
+        lambda state: (state.change > limit) & (state.steps < MAX_SWEEPS), advance, start
+    )
     d = design.diagonal / law.sigma2
     return Approximation(law.prior, law.sigma2, law.t, d, law.bound, change <= limit, steps, law.means)
 

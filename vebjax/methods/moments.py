@@ -14,15 +14,15 @@ from jax import lax
 
 from vebjax.estimation.likelihood import Fields
 from vebjax.estimation.solver import Solution
-from vebjax.numerics.arrays import Array, divide, rows
 from vebjax.methods.base import Method, Options
 from vebjax.methods.exact import Solutions
 from vebjax.methods.plugin import PluginFit
 from vebjax.model.regression import Regression
+from vebjax.numerics.arrays import Array, divide, rows
 from vebjax.numerics.batching import run_batch
-from vebjax.posterior.base import Posterior
 from vebjax.numerics.driver import maximize
 from vebjax.numerics.linalg import inverse
+from vebjax.posterior.base import Posterior
 from vebjax.priors.base import Prior
 from vebjax.priors.field_summary import FieldSummary
 from vebjax.priors.spec import Coordinates, PriorSpec
@@ -122,7 +122,9 @@ class MethodOfMoments(Method[Regression]):
     def run(self, problem: Regression, spec: PriorSpec, options: Options) -> Posterior:
         orders, used = informative_orders(spec), problem.design.diagonal > 0
         if problem.n < used.sum() or (solved := problem.design.least_squares(problem.xty)).rank < used.sum():
-            raise ValueError("method='moments' starts from least squares, so the columns of X must be linearly independent")
+            raise ValueError(
+                "method='moments' starts from least squares, so the columns of X must be linearly independent"
+            )
         fit = PluginFit.of(problem, spec, options)
         d = np.divide(1, solved.inverse_diagonal, out=np.zeros(len(used)), where=used) / fit.sigma2[:, None]
         return fit.of_baseline(*run_batch(_for_batches(orders), (spec,), (solved.coef * d, d)))

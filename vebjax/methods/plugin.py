@@ -34,7 +34,7 @@ class PluginFit:
 
     @classmethod
     def of(cls, problem: Regression, spec: PriorSpec, options: Options) -> Self:
-        """σ² is as given, or from least squares (equation (12)), or where that leaves no residuals from the bound (8)."""
+        """σ² is as given, or from least squares (equation (12)), or failing residuals from the bound (8)."""
         if problem.sigma2 is not None:
             sigma2 = problem.sigma2
         elif problem.has_residuals:
@@ -74,7 +74,9 @@ class PluginFit:
 
     def _marginal_uncertainty(self, found: Solutions) -> Uncertainty:
         estimates = Estimates(self.spec, found.parameters, *self.fields)
-        return Uncertainty(estimates, self.options.sandwich, for_projections=lambda: estimates.evaluate(expected_response))
+        return Uncertainty(
+            estimates, self.options.sandwich, for_projections=lambda: estimates.evaluate(expected_response)
+        )
 
     def _moving_uncertainty(self, found: Solutions, mean_field: Approximation) -> Uncertainty:
         design = self.problem.design.operator(passes=10 * len(self.problem))

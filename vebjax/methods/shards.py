@@ -58,7 +58,7 @@ class _ShardEstimate(NamedTuple):
 class _Effects(NamedTuple):
     """Arrays with the variants on their last axis."""
 
-    moments: Moments
+    moments: Moments[np.ndarray]
     signs: tuple[np.ndarray, np.ndarray]
     t: np.ndarray
     d: np.ndarray
@@ -164,7 +164,9 @@ class OverShards(Method[Shards]):
     def is_plugin(self) -> bool:
         return self.inner.is_plugin
 
-    def _over(self, problem: Shards, numbers: range, spec: PriorSpec, options: Options, keep: Callable, label: str) -> Any:
+    def _over(
+        self, problem: Shards, numbers: range, spec: PriorSpec, options: Options, keep: Callable, label: str
+    ) -> Any:
         def run(k: int) -> Any:
             kept = keep(self.inner.run(problem.load(k), spec, options._replace(progress=False)))
             gc.collect()  # lazy values refer to each other, and would hold on to the shard's LD and draws
@@ -186,6 +188,7 @@ class OverShards(Method[Shards]):
         effects, scalars = _joined(findings, problem.places)
         if agreed is None:
             covariance, theta = np.zeros((1, 0, 0)), np.zeros((1, _KEPT_SCALARS, 0))
+            parameters = {name: np.asarray(value)[None] for name, value in prior.parameters().items()}
             explained = scalars["explained"].sum(axis=0)
-            agreed = _ShardEstimate(np.array(True), rows(prior.parameters(), None), covariance, theta, explained)
+            agreed = _ShardEstimate(np.array(True), parameters, covariance, theta, explained)
         return _posterior(dataclasses.replace(spec, prior=prior), agreed, effects, scalars)

@@ -12,6 +12,7 @@ from vebjax.io.validation import require_memory
 from vebjax.model.correlations import Strip
 from vebjax.model.design import Design, padded
 from vebjax.model.operators import Banded, Operator
+from vebjax.numerics.arrays import as_inputs
 
 _ALIGNMENT = 64  # bytes: XLA adopts such memory as it is, where it would copy any other
 
@@ -58,7 +59,7 @@ class BlockDesign(Design):
 
     def operator(self, passes: float = np.inf) -> Operator:
         starts = np.repeat(self.starts, [len(block) for block in self.blocks])
-        return Banded(self.rows, starts.astype(np.int32), self.diagonal)
+        return Banded(*as_inputs(self.rows, starts.astype(np.int32), self.diagonal))
 
     def rescaled(self, scale: np.ndarray) -> Self:
         blocks = (strip.entries / scale[strip.rows, None] / scale[strip.columns] for strip in self.strips())

@@ -11,6 +11,7 @@ from vebjax.model.correlations import Strip
 from vebjax.model.design import Coupling, Design, padded
 from vebjax.model.operators import BLOCK, Columns, Gram, Neighbours, Operator, is_wide
 from vebjax.model.resolvents import Spectrum
+from vebjax.numerics.arrays import as_inputs
 
 _STRIP_ENTRIES = 2**22  # of XᵀX, held at once
 _COLUMNS_A_PASS = 100  # forming XᵀX takes about as long as p/100 passes over X, which wait on memory
@@ -35,10 +36,10 @@ class GramDesign(Design):
         return (Strip(top, 0, self.gram[top : top + step]) for top in range(0, self.p, step))
 
     def operator(self, passes: float = np.inf) -> Operator:
-        return Gram(self.gram, self.diagonal)
+        return Gram(*as_inputs(self.gram, self.diagonal))
 
     def _in_single_precision(self) -> Operator:
-        return Gram(self.gram.astype(np.float32), self.diagonal)
+        return Gram(*as_inputs(self.gram.astype(np.float32), self.diagonal))
 
     def rescaled(self, scale: np.ndarray) -> Self:
         return type(self)(self.gram / scale / scale[:, None])
@@ -100,7 +101,7 @@ class MatrixDesign(Design):
     def _in_blocks(self, dtype: type) -> Columns:
         n, p = self.X.shape
         blocks = np.pad(self.X.T, ((0, -p % BLOCK), (0, padded(n) - n))).reshape(-1, BLOCK, padded(n))
-        return Columns(blocks.astype(dtype, copy=False), blocks @ blocks.transpose(0, 2, 1), self.diagonal)
+        return Columns(*as_inputs(blocks.astype(dtype, copy=False), blocks @ blocks.transpose(0, 2, 1), self.diagonal))
 
     def rescaled(self, scale: np.ndarray) -> Self:
         return type(self)(self.X / scale, self._squared and self._squared.rescaled(scale))
@@ -110,7 +111,7 @@ class MatrixDesign(Design):
         if self._is_wide:
             # Swaps and twins need the chosen entries in full precision.
             exact = [np.einsum("ij,ij->j", self.X, self.X.take(row, axis=1)) for row in index]
-            cross = np.where(cross != 0, exact, 0)
+            (cross,) = as_inputs(np.where(cross != 0, exact, 0))
         return Neighbours(index, cross)
 
     def _coupling(self) -> Coupling:
@@ -135,4 +136,4 @@ class MatrixDesign(Design):
         kept = values > 1e-12 * values[-1]
         spare = padded(n) - kept.sum()
         vectors = self.X.T @ (left[:, kept] / np.sqrt(values[kept]))
-        return Spectrum.of(np.pad(vectors, ((0, 0), (0, spare))), np.pad(values[kept], (0, spare)))
+        return Spectrum.of(*as_inputs(np.pad(vectors, ((0, 0), (0, spare))), np.pad(values[kept], (0, spare))))

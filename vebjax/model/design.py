@@ -11,6 +11,7 @@ from vebjax.io.validation import require_memory
 from vebjax.model.correlations import LiveCorrelations, Strip
 from vebjax.model.operators import Neighbours, Operator
 from vebjax.model.resolvents import Spectrum
+from vebjax.numerics.arrays import as_inputs
 
 _NEIGHBOURS = 6  # kept for each column; the sampler offers a swap with one of them a sweep
 _NEAR = 0.5  # the least correlation at which two columns are offered swaps
@@ -126,7 +127,7 @@ class Design(abc.ABC):
                 index[rank, strip.rows] = strip.left + best
                 cross[rank, strip.rows] = np.where(strength[here, best] > 0, strip.entries[here, best], 0)
                 strength[here, best] = 0
-        return Neighbours(index, cross)
+        return Neighbours(*as_inputs(index, cross))
 
     @cached_property
     def nearest_correlations(self) -> np.ndarray:
@@ -141,7 +142,7 @@ class Design(abc.ABC):
         own = np.arange(self.p, dtype=np.int32)
         ranks = np.arange(_NEIGHBOURS)[:, None] % np.maximum(counts, 1)
         index, cross = (table[ranks, own] for table in self.nearest)
-        return Neighbours(np.where(counts > 0, index, own), cross)
+        return Neighbours(*as_inputs(np.where(counts > 0, index, own), np.asarray(cross)))
 
     @cached_property
     def twins(self) -> np.ndarray:
@@ -166,7 +167,7 @@ class Design(abc.ABC):
     def _spectrum(self) -> Spectrum:
         require_memory(5 * self.p**2, f"the eigendecomposition of {self.p} columns")
         values, vectors = np.linalg.eigh(self.gram)
-        return Spectrum.of(vectors, np.where(values > 1e-14 * values[-1], values, 0))
+        return Spectrum.of(*as_inputs(vectors, np.where(values > 1e-14 * values[-1], values, 0)))
 
     @property
     def condition_number(self) -> float:

@@ -59,7 +59,8 @@ class Gaussian(Family):
         if n > _FEWEST_ROWS and np.all((y == y.min()) | (y == y.max())):
             return (
                 "The response takes two values, so its noise is not normal: predictions may fall outside them, and "
-                "intervals for new rows do not hold. For probabilities, use logistic regression on the selected columns."
+                "intervals for new rows do not hold. For probabilities, refit the selected columns by logistic "
+                "regression."
             )
         has_heavy_tails = np.mean(residuals**4) - 3 > max(_HEAVY_KURTOSIS, _CLEAR * np.sqrt(24 / n))
         has_outlier = residuals[worst] ** 2 > 2 * np.log(n) + _CLEAR**2
@@ -70,7 +71,7 @@ class Gaussian(Family):
                 "response by its log or its ranks."
             )
         ranks = np.argsort(np.argsort([predictor, np.abs(residuals)]))
-        if np.ptp(predictor) > 0 and abs(np.corrcoef(ranks)[0, 1]) > max(_UNEVEN, _CLEAR / np.sqrt(n)):
+        if np.ptp(predictor) > 0 and abs(np.asarray(np.corrcoef(ranks))[0, 1]) > max(_UNEVEN, _CLEAR / np.sqrt(n)):
             return "The noise's variance changes with the fitted value: transform the response, by its log or its root."
         return ""
 

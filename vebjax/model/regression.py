@@ -9,6 +9,7 @@ import numpy as np
 from vebjax.model.design import Design
 from vebjax.model.operators import Response
 from vebjax.model.problem import Problem
+from vebjax.numerics.arrays import as_inputs
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Regression(Problem):
 
     @property
     def responses(self) -> Response:
-        return Response(self.xty, self.yty, np.full(len(self), float(self.n)))
+        return Response(*as_inputs(self.xty, self.yty, np.full(len(self), float(self.n))))
 
     @cached_property
     def totals(self) -> tuple[np.ndarray, np.ndarray]:
@@ -71,4 +72,5 @@ class Regression(Problem):
         return np.maximum(self.yty - np.sum(coef * self.xty, axis=1), 1e-15 * self.yty) / (self.n - rank)
 
     def null_log_likelihood(self, sigma2: np.ndarray | None = None) -> np.ndarray:
-        return self.responses.null_log_likelihood(self.null_variance if sigma2 is None else sigma2, np.log)
+        (variance,) = as_inputs(self.null_variance if sigma2 is None else sigma2)
+        return np.asarray(self.responses.null_log_likelihood(variance, np.log))

@@ -102,7 +102,9 @@ class SummaryStatistics:
     def regression(self, blocks: range, size: int, sigma2: np.ndarray | None) -> Regression:
         """On those blocks, padded to `size` columns. Where σ² is to be fitted, the LD is taken as the sample's own."""
         spans = (slice(self.edges[b], self.edges[b + 1]) for b in blocks)
-        grams = (self.repairs[b].apply(_block(self.ld, b), self.lengths[span]) for b, span in zip(blocks, spans, strict=True))
+        grams = (
+            self.repairs[b].apply(_block(self.ld, b), self.lengths[span]) for b, span in zip(blocks, spans, strict=True)
+        )
         design = GramDesign(next(grams).astype(float)) if len(self.ld) == 1 else BlockDesign(grams, size, self.width)
         variants = self.variants_of(blocks)
         xty, inflation = (np.pad(values[variants], (0, size - len(variants))) for values in (self.xty, self.inflation))

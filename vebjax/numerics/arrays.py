@@ -1,5 +1,6 @@
 """Types and small array helpers shared by the traceable code."""
 
+import typing
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -14,6 +15,11 @@ Numeric: TypeAlias = jax.Array | np.ndarray | float
 Tree = TypeVar("Tree")
 
 _TINY_POWER = 0.45  # of the smallest normal number: just under ½, so that the square is still normal
+
+
+def as_inputs(*arrays: np.ndarray | np.generic | float) -> tuple[Array, ...]:
+    """Host values on their way into compiled code, which takes them as they are. Only their declared type changes."""
+    return typing.cast(tuple[Array, ...], arrays)
 
 
 def float_type(*trees: Any) -> np.dtype:

@@ -44,8 +44,8 @@ class Posterior(abc.ABC):
     steps: np.ndarray
     log_likelihood: np.ndarray | None
     has_signal: np.ndarray
-    marginals: Lazy[Marginals]
-    moments: Lazy[Moments]
+    marginals: Lazy[Marginals[np.ndarray]]
+    moments: Lazy[Moments[np.ndarray]]
     signs: Lazy[tuple[np.ndarray, np.ndarray]]  # P(β ≤ 0) and P(β ≥ 0)
     covariance: Lazy[np.ndarray]  # of θ̂, with an infinite variance where the data say nothing
     loadings: Lazy[np.ndarray]  # the prior's uncertainty adds ‖loadings·q‖² to the variance of qᵀβ
@@ -82,11 +82,11 @@ class Posterior(abc.ABC):
         return self
 
     @property
-    def adjusted_moments(self) -> Moments:
+    def adjusted_moments(self) -> Moments[np.ndarray]:
         return self.moments.value
 
     @property
-    def cheap_marginals(self) -> Marginals:
+    def cheap_marginals(self) -> Marginals[np.ndarray]:
         """Fields that cost nothing more to read."""
         return self.marginals.value
 
@@ -120,7 +120,7 @@ class Posterior(abc.ABC):
         with precision(self.dtype):
             return run_batch(function, (self.spec.prior, *shared), each, row_bytes=row_bytes)
 
-    def _quantiles(self, laws: Marginals, level: float) -> np.ndarray:
+    def _quantiles(self, laws: Marginals[np.ndarray], level: float) -> np.ndarray:
         levels = np.broadcast_to(tail_levels(level)[:, None], (len(self), 2, 1))
         return self._over(marginals.quantiles, laws, levels)
 

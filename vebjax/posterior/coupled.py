@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from vebjax.model.resolvents import Spectrum
+from vebjax.numerics.arrays import as_inputs
 from vebjax.posterior import marginals
 from vebjax.posterior.independent import IndependentPosterior
 
@@ -23,7 +24,7 @@ class CoupledPosterior(IndependentPosterior):
 
     @cached_property
     def _spectrum(self) -> Spectrum:
-        return Spectrum.of(self.eigenvectors, self.eigenvalues)
+        return Spectrum.of(*as_inputs(self.eigenvectors, self.eigenvalues))
 
     def _times_root(self, problem: int, vectors: np.ndarray) -> np.ndarray:
         """Each row times the symmetric square root of the covariance."""

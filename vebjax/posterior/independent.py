@@ -28,7 +28,7 @@ class Averaged(NamedTuple):
     """The posterior averaged over plausible priors, whose `parameters` are (problems, points, ...)."""
 
     parameters: dict[str, np.ndarray]
-    moments: Moments
+    moments: Moments[np.ndarray]
 
 
 def _profile(spec: PriorSpec, parameters: dict, t: Array, d: Array, roots: Array) -> Array:
@@ -48,11 +48,15 @@ class IndependentPosterior(Posterior):
 
     @classmethod
     def on_fields(
-        cls, fields: Lazy[tuple[np.ndarray, np.ndarray]], spec: PriorSpec, parameters: dict[str, np.ndarray], **rest: Any
+        cls,
+        fields: Lazy[tuple[np.ndarray, np.ndarray]],
+        spec: PriorSpec,
+        parameters: dict[str, np.ndarray],
+        **rest: Any,
     ) -> Self:
         """`fields` gives (t, d), each (problems, p). `rest` holds the other members, bar those that follow."""
 
-        def single_term() -> Marginals:
+        def single_term() -> Marginals[np.ndarray]:
             t, d = fields.value
             return Marginals(rows(parameters, np.s_[:, None]), t[:, None], d, np.ones((len(t), 1)))
 
@@ -76,19 +80,19 @@ class IndependentPosterior(Posterior):
             return None
         return Averaged(parameters, self._over(marginals.moments, self._with_priors(parameters)))
 
-    def _with_priors(self, parameters: dict[str, np.ndarray]) -> Marginals:
+    def _with_priors(self, parameters: dict[str, np.ndarray]) -> Marginals[np.ndarray]:
         points = next(iter(parameters.values())).shape[1]
         return self.marginals.value._replace(parameters=parameters, noise_precision=np.ones((len(self), points)))
 
-    def _marginals_under(self, averaged: Averaged | None) -> Marginals:
+    def _marginals_under(self, averaged: Averaged | None) -> Marginals[np.ndarray]:
         return self.marginals.value if averaged is None else self._with_priors(averaged.parameters)
 
     @property
-    def _adjusted_marginals(self) -> Marginals:
+    def _adjusted_marginals(self) -> Marginals[np.ndarray]:
         return self._marginals_under(self.averaged.value)
 
     @property
-    def adjusted_moments(self) -> Moments:
+    def adjusted_moments(self) -> Moments[np.ndarray]:
         """With the variance taken about the plug-in mean, which stays the estimate."""
         plugin, averaged = self.moments.value, self.averaged.value
         if averaged is None:
@@ -97,7 +101,7 @@ class IndependentPosterior(Posterior):
         return Moments(plugin.mean, var + (mean - plugin.mean) ** 2, null)
 
     @property
-    def cheap_marginals(self) -> Marginals:
+    def cheap_marginals(self) -> Marginals[np.ndarray]:
         """After `veb` the marginals take many sweeps to find, so the fields that θ was fitted on stand in."""
         if self.profile is None:
             return self.marginals.value
@@ -117,7 +121,7 @@ class IndependentPosterior(Posterior):
         draws = self._independent_draws(rows(self.marginals.value, [problem]), 1, seeds(0, [problem], 0))
         return self.prior_of(problem), draws[0, 0]
 
-    def _independent_draws(self, laws: Marginals, count: int, keys: np.ndarray) -> np.ndarray:
+    def _independent_draws(self, laws: Marginals[np.ndarray], count: int, keys: np.ndarray) -> np.ndarray:
         row_bytes = 8 * count * laws.t.shape[-1]
         return self._over(marginals.independent_draws, laws, keys, shared=(np.zeros(count),), row_bytes=row_bytes)
 

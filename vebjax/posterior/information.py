@@ -95,7 +95,9 @@ def _narrowed(bracket: _Bracket, x: Array, reached: Array, root: Array, limit: A
     guess = jnp.where(is_trusted, secant, (inner + outer) / 2)
     guess = jnp.where(~is_close & is_open & ~is_early, 2 * bracket.distance, guess)
     is_done = is_close | (inner >= limit) | (outer - inner < _BRACKET_TOLERANCE * inner)
-    return _Bracket(jnp.minimum(guess, limit), inner, outer, jnp.where(inside, x, bracket.x), is_done, bracket.probes + 1)
+    return _Bracket(
+        jnp.minimum(guess, limit), inner, outer, jnp.where(inside, x, bracket.x), is_done, bracket.probes + 1
+    )
 
 
 def profile_ends(spec: PriorSpec, fields: Fields, roots: Array) -> Array:

@@ -2,35 +2,40 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from vebjax.laws.mixture import Mixture
 from vebjax.numerics.arrays import Array, by_precision, key_from, rows
 from vebjax.priors.base import Prior, noise
 
+Table = TypeVar("Table", Array, np.ndarray)  # JAX's for one problem, and NumPy's when stacked over a batch
 
-class Marginals(NamedTuple):
+
+class Marginals(NamedTuple, Generic[Table]):
     """Coefficient j's posterior is the average over s of the prior with `parameters[s]`, tilted by
     (t[s, j], d[j]·boost[s]). Where the fields are the same for every s, `t` has one row.
     """
 
-    parameters: dict[str, Array]
-    t: Array
-    d: Array
-    noise_precision: Array
+    parameters: dict[str, Table]
+    t: Table
+    d: Table
+    noise_precision: Table
 
 
-class Moments(NamedTuple):
-    mean: Array
-    var: Array
-    null: Array  # P(β = 0)
+class Moments(NamedTuple, Generic[Table]):
+    mean: Table
+    var: Table
+    null: Table  # P(β = 0)
 
 
-def _of_term(prior: Prior, marginals: Marginals, quantity: Callable[..., Any], s: Array, *arguments: Array) -> Any:
+def _of_term(
+    prior: Prior, marginals: Marginals[Array], quantity: Callable[..., Any], s: Array | int, *arguments: Array
+) -> Any:
     """`quantity(tilted law, *arguments)` of every coefficient, under term s of the average."""
     own = prior.replace(**rows(marginals.parameters, s))
     own = own.for_sampling() if len(marginals.noise_precision) > 1 else own
@@ -38,10 +43,10 @@ def _of_term(prior: Prior, marginals: Marginals, quantity: Callable[..., Any], s
     return own.map(lambda law, t, d, *more: quantity(law.tilt(t, d)[1], *more), t, d, *arguments)
 
 
-def _average(prior: Prior, marginals: Marginals, quantity: Callable[..., Any], *arguments: Array) -> Any:
+def _average(prior: Prior, marginals: Marginals[Array], quantity: Callable[..., Any], *arguments: Array) -> Any:
     count = len(marginals.noise_precision)
 
-    def one(s: Array) -> Any:
+    def one(s: Array | int) -> Any:
         return _of_term(prior, marginals, quantity, s, *arguments)
 
     def add(s: Array, total: Any) -> Any:
@@ -52,7 +57,7 @@ def _average(prior: Prior, marginals: Marginals, quantity: Callable[..., Any], *
     return lax.fori_loop(0, count, add, jax.tree.map(jnp.zeros_like, jax.eval_shape(one, 0)))
 
 
-def moments(prior: Prior, marginals: Marginals) -> Moments:
+def moments(prior: Prior, marginals: Marginals[Array]) -> Moments[Array]:
     def of(law: Mixture) -> tuple[Array, Array, Array, Array]:
         mean = law.mean
         return mean, law.var, mean * mean, law.mass(jnp.zeros_like(mean))
@@ -63,7 +68,7 @@ def moments(prior: Prior, marginals: Marginals) -> Moments:
     )
 
 
-def signs(prior: Prior, marginals: Marginals) -> tuple[Array, Array]:
+def signs(prior: Prior, marginals: Marginals[Array]) -> tuple[Array, Array]:
     """P(β ≤ 0) and P(β ≥ 0), each summed from its own tail so that small values keep their digits."""
     zero = jnp.zeros((), marginals.t.dtype)
     return _average(prior, marginals, lambda law: (law.cdf(zero), law.above(zero) + law.mass(zero)))
@@ -84,14 +89,16 @@ def _quantile(law: Mixture, level: Array, average: Callable[[Array], Array] = la
     return jnp.where((low <= 0) & (high >= 0), 0, high)
 
 
-def quantiles(prior: Prior, marginals: Marginals, levels: Array) -> Array:
+def quantiles(prior: Prior, marginals: Marginals[Array], levels: Array) -> Array:
     """`levels` broadcasts against the coefficients."""
     of_mixture = functools.partial(_quantile, average=lambda x: lax.pmean(x, "terms"))
     terms = jnp.arange(len(marginals.noise_precision))
     return jax.vmap(lambda s: _of_term(prior, marginals, of_mixture, s, levels), axis_name="terms")(terms)[0]
 
 
-def _term_by_term(prior: Prior, marginals: Marginals, quantity: Callable[..., Array], *arguments: Array) -> Array:
+def _term_by_term(
+    prior: Prior, marginals: Marginals[Array], quantity: Callable[..., Array], *arguments: Array
+) -> Array:
     """Arguments are (draws, p). Their rows are dealt out to terms that span the average."""
     count, p = arguments[0].shape
     used = min(len(marginals.noise_precision), count)
@@ -102,12 +109,12 @@ def _term_by_term(prior: Prior, marginals: Marginals, quantity: Callable[..., Ar
     return values.swapaxes(0, 1).reshape(-1, p)[:count]
 
 
-def draws_at(prior: Prior, marginals: Marginals, levels: Array) -> Array:
+def draws_at(prior: Prior, marginals: Marginals[Array], levels: Array) -> Array:
     """(draws, p) coefficients that lie at the given levels of their laws."""
     return _term_by_term(prior, marginals, _quantile, levels)
 
 
-def independent_draws(prior: Prior, like: Array, marginals: Marginals, seed: Array) -> Array:
+def independent_draws(prior: Prior, like: Array, marginals: Marginals[Array], seed: Array) -> Array:
     """As many draws as `like` has entries."""
     shape = len(like), len(marginals.d)
     return _term_by_term(prior, marginals, Mixture.draw, *noise(key_from(seed), shape, marginals.t.dtype))

@@ -101,8 +101,9 @@ def _by_importance(spec: PriorSpec, fields: Fields, count: int) -> Plausible:
     # The fields pin the non-zero share down, so it needs no push towards zero, which would cost weak effects coverage.
     # For the same reason a slab is held near the data's reach, while without a spike the scale is left flat.
     unit = summary.reach * (1 if estimate.has_null else _FLAT)
-    hyper = Hyperprior(spec, unit, 0.0, 0.0, fits_noise=False, share_shape=1.0)
-    is_faithful = True
+    no_noise = jnp.zeros_like(unit)
+    hyper = Hyperprior(spec, unit, no_noise, no_noise, fits_noise=False, share_shape=1.0)
+    is_faithful = jnp.asarray(True)
     if len(fields.t) > _LARGE and estimate.coefficients is None:
         exact, fields = objective(estimate.for_sampling(), fields), fields.binned(4)
         is_faithful = abs(objective(estimate.for_sampling(), fields) - exact) < 1
@@ -127,7 +128,7 @@ def _by_importance(spec: PriorSpec, fields: Fields, count: int) -> Plausible:
         fits = _effective_size(state.weights) >= _ENOUGH * len(standard)
         return (state.number < 2) | (~fits & (state.number < _ROUNDS))
 
-    last = lax.while_loop(unfinished, advance, _Round(first, standard, 0 * log_proposal, 0))
+    last = lax.while_loop(unfinished, advance, _Round(first, standard, 0 * log_proposal, jnp.asarray(0)))
     levels = (jnp.arange(count, dtype=fields.t.dtype) + 0.5) / count
     picks = jnp.sum(jnp.cumsum(last.weights)[:-1] < levels[:, None], axis=1)
     parameters = jax.vmap(lambda z: hyper.decode(z).parameters())(last.points[picks])

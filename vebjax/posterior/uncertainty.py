@@ -9,7 +9,7 @@ import numpy as np
 
 from vebjax.estimation.fixed_point import LinearResponse
 from vebjax.estimation.likelihood import Fields
-from vebjax.numerics.arrays import Array
+from vebjax.numerics.arrays import Array, as_inputs
 from vebjax.numerics.batching import run_batch
 from vebjax.numerics.linalg import inverse
 from vebjax.numerics.precision import Lazy
@@ -86,7 +86,7 @@ class Estimates(NamedTuple):
     t: np.ndarray
     d: np.ndarray
 
-    def evaluate(self, function: Callable, *each: np.ndarray) -> Any:
+    def evaluate(self, function: Callable, *each: np.ndarray | Array) -> Any:
         """`function(spec at θ̂, fields, *each)` for every problem."""
         return run_batch(_at_estimate(function), (self.spec,), (self.parameters, self.t, self.d, *each))
 
@@ -142,7 +142,7 @@ class Uncertainty:
         if k and (bad := ~(least_eigenvalue > 0)).any():
             information[bad, :k], information[bad, :, :k] = 0, 0
             information[bad, :k, :k] = self._estimates.evaluate(observed_information)[bad]
-        return response._replace(information=information)
+        return response._replace(information=as_inputs(information)[0])
 
     @cached_property
     def _covariance(self) -> np.ndarray:

@@ -92,6 +92,10 @@ class Custom(Named, Integrated):
     has_spike: bool = dataclasses.field(metadata=STATIC)
     kinks: tuple[float, ...] = dataclasses.field(metadata=STATIC)
 
+    @property
+    def sparsity_parameter(self) -> str | None:
+        return "null_weight" if self.has_spike else None
+
     def _arguments(self) -> dict[str, Array]:
         """The parameters that the user's function takes."""
         return {name: v for name, v in self.parameters().items() if not (self.has_spike and name == "null_weight")}

@@ -76,5 +76,9 @@ class Rescaled(Prior):
         return self.shape.cost
 
     @property
+    def has_atoms(self) -> bool:
+        return self.shape.has_atoms
+
+    @property
     def has_null(self) -> bool:
         return self.shape.has_null

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from vebjax.priors.grids import Grid
 from vebjax.results.fit import Fit
 
 if TYPE_CHECKING:

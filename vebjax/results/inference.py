@@ -123,7 +123,11 @@ class FitInference(FitEstimates):
         """(low, high), each (m,): for a new y at each row of X, (m, p), or with `noise=False` for its mean."""
         if self.sigma2 is None:
             raise ValueError("a fit of normal means has no noise variance to predict with: use interval(q)")
-        level, (X, Z), family = check.probability("level", level), self.layout.new_rows(X, covariates), self.layout.family
+        level, (X, Z), family = (
+            check.probability("level", level),
+            self.layout.new_rows(X, covariates),
+            self.layout.family,
+        )
         predictor, leverage = self._predictor(X, Z), np.zeros(len(X))
         if (removed := self.layout.covariates) is not None:
             X, leverage = X - Z @ removed.on_X, np.sum((Z @ removed.root) ** 2, axis=1)

@@ -62,7 +62,9 @@ class Layout:
         Z = np.ones((len(X), int(self.has_intercept)))
         width = (0 if self.covariates is None else len(self.covariates.on_X)) - Z.shape[1]
         if (covariates is None) != (width == 0):
-            raise ValueError(f"the fit had {width} covariates, so covariates= must be {'given' if width else 'left out'}")
+            raise ValueError(
+                f"the fit had {width} covariates, so covariates= must be {'given' if width else 'left out'}"
+            )
         if not width:
             return X, Z
         if np.ndim(covariates) == 1:

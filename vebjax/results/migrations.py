@@ -39,7 +39,9 @@ def _sub_batch_from_1(places: dict, fields: dict, arrays: Arrays) -> dict:
         tag, old = "CoupledPosterior", coupled["fields"]
         fields |= {"eigenvectors": old["vectors"], "eigenvalues": old["values"]}
         fields |= {"site_variance": old["v"], "signal_to_noise": old["c"]}
-    return _record("SubBatch", {"places": places, "posterior": _record(tag, fields), "method": method, "reason": reason})
+    return _record(
+        "SubBatch", {"places": places, "posterior": _record(tag, fields), "method": method, "reason": reason}
+    )
 
 
 def _from_1(node: Any, arrays: Arrays) -> Any:

@@ -103,14 +103,15 @@ def _draw_strongest(axes: Axes, labels: list[str], coef: np.ndarray, ends: np.nd
     axes.axvline(0, color=_FAINT, linewidth=1)
     _draw_intervals(axes, places, coef, ends, _MAIN, "")
     axes.set_yticks(places, labels)
-    axes.set(title="Strongest effects, with 95% intervals", xlabel="coefficient", ylim=(len(places) - 0.5, -0.5))
+    axes.set(title="Strongest effects, with 95% intervals", ylim=(len(places) - 0.5, -0.5))
 
 
 def plot_fit(fit: FitEstimates, response: int = 0) -> Figure:
     posterior, row = _locate(fit, response)
     laws, prior = rows(posterior.marginals.value, row), posterior.prior_of(row)
-    coef, *ends = (np.atleast_2d(each)[response] for each in (fit.coef, *fit.coef_interval()))
-    strongest = np.argsort(-np.abs(coef * fit.layout.scale) * np.sqrt(laws.d))[:_SHOWN]
+    # In the prior's units, where columns in different units can share an axis.
+    coef, *ends = (np.atleast_2d(each)[response] * fit.layout.scale for each in (fit.coef, *fit.coef_interval()))
+    strongest = np.argsort(-np.abs(coef) * np.sqrt(laws.d))[:_SHOWN]
     labels, used = _labels(fit, strongest), np.flatnonzero(~fit.constant)
     has_residuals = fit.residuals is not None and response < len(fit.residuals.value.values)
 
@@ -129,8 +130,9 @@ def plot_fit(fit: FitEstimates, response: int = 0) -> Figure:
     some = np.random.default_rng(0).permutation(used)[:MOST_EFFECTS]
     shown = np.union1d(some, np.intersect1d(strongest, used))
     unshrunk = np.mean(laws.t[:, shown] / laws.noise_precision[:, None], axis=0) / laws.d[shown]
-    _draw_shrinkage(for_shrinkage, unshrunk / fit.layout.scale[shown], coef[shown])
+    _draw_shrinkage(for_shrinkage, unshrunk, coef[shown])
     _draw_strongest(for_strongest, labels, coef[strongest], np.array(ends)[:, strongest])
+    for_strongest.set_xlabel(_effect_label(fit))
     _draw_fit_quality(for_quality, *simulate(posterior, row))
     if fit.residuals is not None and has_residuals:
         _draw_residuals(panels[0, 2], panels[1, 2], fit.residuals.value, response)

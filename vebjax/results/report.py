@@ -4,11 +4,11 @@ import html
 import textwrap
 from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
+from vebjax.numerics.arrays import Numeric
 from vebjax.priors.base import Prior
 from vebjax.results.inference import FitInference
 from vebjax.results.misfit import misfit_lines
@@ -69,7 +69,7 @@ def _by_response(fit: FitInference, names: Iterable, columns: dict[str, np.ndarr
     return pd.DataFrame({name: values.ravel() for name, values in columns.items()}, index)
 
 
-def entry_labels(name: str, value: np.ndarray) -> list[str]:
+def entry_labels(name: str, value: Numeric) -> list[str]:
     """Labels for the entries of one problem's parameter."""
     return [name + (str(list(index)) if index else "") for index in np.ndindex(np.shape(value))]
 
@@ -100,7 +100,9 @@ def _prior_table(fit: FitInference, level: float) -> pd.DataFrame:
 
 def _batch_table(fit: FitInference) -> pd.DataFrame:
     parameters = fit.prior.parameters()
-    results = {name: parameters[name] for name in fit.parts[0].posterior.spec.free if parameters[name][0].size <= _STRONGEST}
+    results = {
+        name: parameters[name] for name in fit.parts[0].posterior.spec.free if parameters[name][0].size <= _STRONGEST
+    }
     results |= {} if fit.sigma2 is None else {"sigma2": fit.sigma2}
     rows = {
         label: [np.nanmean(column), np.nanstd(column), *np.nanquantile(column, [0.05, 0.5, 0.95])]
@@ -156,4 +158,6 @@ def summarize(fit: FitInference, level: float) -> Summary:
             f"{fit.constant.sum()} columns (the first is {first!r}) {fit.LEFT_OUT[1]}: their coefficients are 0."
         )
     tables = {name: table for name, table in tables.items() if len(table)}
-    return Summary(f"Empirical Bayes fit: {fit.prior.name} prior, {size}", lines + misfit_lines(fit) + fit.notes, tables)
+    return Summary(
+        f"Empirical Bayes fit: {fit.prior.name} prior, {size}", lines + misfit_lines(fit) + fit.notes, tables
+    )

@@ -84,7 +84,9 @@ RECORDS = {
     "GaussHermite": Record(GaussHermite, "nodes"),
     "ShiftedSpikeSlab": Record(ShiftedSpikeSlab, "null_weight scale mean"),
     "ScaledSpikeSlab": Record(ScaledSpikeSlab, "null_weight scale exponent typical_se"),
-    "ShiftedScaledSpikeSlab": Record(ShiftedScaledSpikeSlab, "null_weight scale exponent typical_se mean mean_exponent"),
+    "ShiftedScaledSpikeSlab": Record(
+        ShiftedScaledSpikeSlab, "null_weight scale exponent typical_se mean mean_exponent"
+    ),
     "Rescaled": Record(Rescaled, "lam sigma shape"),
     "Unsaved": Record(Unsaved, "values declared function null"),
     **{name: Record(FAMILIES[name], fields) for name, fields in _FAMILY_FIELDS.items()},

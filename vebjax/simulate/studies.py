@@ -16,7 +16,6 @@ from vebjax.api.driver import drive
 from vebjax.io import validation as check
 from vebjax.io.progress import progress_bar
 from vebjax.methods.base import Method, Options
-from vebjax.methods.langevin import Langevin
 from vebjax.methods.registry import MethodLike, methods_for
 from vebjax.model.regression import Regression
 from vebjax.numerics.devices import chunk_size

@@ -14,7 +14,7 @@ from vebjax.methods.gibbs.kernel import Span, most_draws, run_chain
 from vebjax.methods.gibbs.starts import first_points_of
 from vebjax.methods.gibbs.state import SamplerDesign
 from vebjax.model.regression import Regression
-from vebjax.numerics.arrays import rows
+from vebjax.numerics.arrays import as_inputs, rows
 from vebjax.numerics.batching import run_batch
 from vebjax.posterior.base import seeds
 from vebjax.posterior.status import Status
@@ -40,6 +40,10 @@ class Outcome(NamedTuple):
     effective_size: np.ndarray
     status: Any
     steps: Any
+
+
+def _span(first: int, draws: int, thinning: int) -> Span:
+    return Span(*as_inputs(*map(np.int32, (first, draws, thinning))))
 
 
 def _assign(target: Any, place: Any, values: Any) -> None:
@@ -103,7 +107,7 @@ class Chains:
         """Each must be run before the next is asked for."""
         warm_up, least, most = self.lengths
         if self.iterations == 0:
-            yield Span(*map(np.int32, (0, 1, warm_up)))
+            yield _span(0, 1, warm_up)
             self.iterations = warm_up
         goal = max(warm_up + 2 * least, int(_GROWTH * self.iterations))
         while self.iterations < goal and not self._is_spent():
@@ -112,7 +116,7 @@ class Chains:
             wanted = -((self.iterations - goal) // self.thinning)
             allowed = (most - self.iterations) // self.thinning
             draws = min(wanted, allowed, self._capacity - self.filled, most_draws(self.problem.design.p))
-            yield Span(*map(np.int32, (self.iterations, draws, self.thinning)))
+            yield _span(self.iterations, draws, self.thinning)
             self.iterations += draws * self.thinning
             self.filled += draws
 
@@ -142,15 +146,22 @@ class Chains:
         _assign(self.position, which, position)
         _assign(self.record, np.s_[which, :, self.filled : self.filled + draws], rows(snapshots, np.s_[:, :, :draws]))
 
+    def _watched(self, record: Any) -> np.ndarray:
+        """θ, with each vector sorted: mixture components can trade places without changing the law."""
+        spec, pieces = self.hyper.spec, [record.z[..., :0]]
+        for name in spec.free if self.hyper.walks else ():
+            is_weights = spec.prior.constraints[name].kind == "simplex"
+            values = record.parameters[name] if is_weights else record.z[..., np.array(spec.theta_names) == name]
+            pieces.append(np.sort(values, axis=-1))
+        return np.concatenate(pieces, axis=-1)
+
     def _finished(self, kept: int, bar: tqdm) -> dict[int, Outcome]:
         """The outcomes of the active problems that have converged, or of all if the limit is reached."""
         # A run that had to be extended may have started badly, so its first fifth is left out.
         first = min(self.filled // 5, max(self.filled - self.lengths.least, 0))
         window = rows(self.record, np.s_[:, :, first : self.filled])
-        scalars = rows(window._replace(beta=None, t=None, parameters=None), self.active)
-        # Mixture components can trade places without changing the law, so only scalar parameters are watched.
-        watched = np.flatnonzero(self.hyper.spec.where(lambda c: c.rank == 0) if self.hyper.walks else [])
-        found = mixing(scalars.z[..., watched], scalars)
+        scalars = rows(window._replace(beta=None, t=None), self.active)
+        found = mixing(self._watched(scalars), scalars)
         bar.set_postfix_str(f"R-hat {found.r_hat.max():.3f}, effective size {found.effective_size.min():.0f}", False)
         outcomes = {}
         for k, r in enumerate(self.active.tolist()):

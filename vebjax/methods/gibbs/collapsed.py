@@ -115,7 +115,9 @@ def collapsed_move(
     # A first step of no length evaluates the present point, so that `evaluate` is compiled once.
     unknown = -jnp.inf * chain.sigma2
     blank = _Point(unknown, chain.z, chain.sigma2, chain.beta, 0 * chain.beta, jnp.eye(rank, dtype=dtype))
-    for_tests, for_steps = (jnp.pad(each.reshape(_STEPS, -1), ((1, 0), (0, 0))) for each in (step_uniforms, step_normals))
+    for_tests, for_steps = (
+        jnp.pad(each.reshape(_STEPS, -1), ((1, 0), (0, 0))) for each in (step_uniforms, step_normals)
+    )
     point, _ = lax.scan(step, blank, (for_tests, for_steps))
 
     # A draw from the prior, corrected towards the data (Bhattacharya, Chakraborty and Mallick 2016).

@@ -81,7 +81,9 @@ def _iterate(
         return chain
     period = max(len(factor) ** 2 // _COLLAPSE_COST, 4)
     is_due = (iteration >= SCORING_SWEEPS) & (iteration % period == 0)
-    return lax.cond(is_due, lambda: collapsed_move(hyper, design.operator, factor, response, chain, key()), lambda: chain)
+    return lax.cond(
+        is_due, lambda: collapsed_move(hyper, design.operator, factor, response, chain, key()), lambda: chain
+    )
 
 
 def _snapshot(hyper: Hyperprior, design: Operator, response: Response, chain: Chain) -> Snapshot:

@@ -19,6 +19,7 @@ from vebjax.methods.gibbs.collapsed import is_normal_mixture
 from vebjax.methods.gibbs.state import SamplerDesign
 from vebjax.methods.gibbs.summaries import sampled_posterior
 from vebjax.model.regression import Regression
+from vebjax.numerics.arrays import as_inputs
 from vebjax.numerics.devices import chunk_size, host, serial_blas
 from vebjax.posterior.sampled import SampledPosterior
 from vebjax.priors.spec import PriorSpec
@@ -61,7 +62,7 @@ def _collapses(problem: Regression, hyper: Hyperprior) -> bool:
 def _on_device(problem: Regression, hyper: Hyperprior) -> Callable[[bool], SamplerDesign]:
     """The design rounded, and exactly only if a chain comes to need that."""
     design = problem.design
-    factor = design.factor(problem.n) if _collapses(problem, hyper) else None
+    factor = as_inputs(design.factor(problem.n))[0] if _collapses(problem, hyper) else None
     rounded = jax.device_put(SamplerDesign(design.rounded_operator(), design.neighbours, factor), host())
 
     @functools.cache
@@ -78,7 +79,8 @@ class Gibbs(Method[Regression]):
 
     def run(self, problem: Regression, spec: PriorSpec, options: Options) -> SampledPosterior:
         noise_prior = self.noise_prior or (_JEFFREYS if problem.has_residuals else _FLAT_IN_SIGMA)
-        hyper = Hyperprior(spec, 1.0, *noise_prior, fits_noise=problem.sigma2 is None)
+        unit, shape, rate = as_inputs(1.0, *noise_prior)  # each problem's chains set their own unit
+        hyper = Hyperprior(spec, unit, shape, rate, fits_noise=problem.sigma2 is None)
         count, p, lengths = len(problem), problem.design.p, _lengths(problem, hyper, options)
         kept = int(np.clip(_STORED // (count * p), _FEWEST_KEPT, lengths.least * options.chains))
         working = 8 * lengths.least * options.chains * p

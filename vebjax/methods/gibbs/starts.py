@@ -42,7 +42,7 @@ def _scattered_effects(fields: Fields, chains: int) -> Array:
     """Each chain but the first begins with a different strong column at its marginal estimate."""
     estimates = FieldSummary(*fields).x
     strongest = lax.top_k(estimates * fields.t, min(chains - 1, len(estimates)))[1]
-    columns = jnp.append(-1, jnp.resize(strongest, chains - 1))
+    columns = jnp.append(-1, jnp.resize(strongest, (chains - 1,)))
     return jnp.where(columns[:, None] == jnp.arange(len(estimates)), estimates, 0)
 
 
@@ -64,7 +64,8 @@ def _scattered_theta(hyper: Hyperprior, summary: FieldSummary, n: Array, offsets
         odds = jnp.maximum(len(summary.t) / (_FIRST_EFFECTS * n) - 1, 1e-6)
         z = z.at[:, spec.sparsity_index].max(jnp.log(odds) + _SCATTER * (offsets + 1) / 2)
     # A prior that is too narrow for some columns hides their effects, so one chain begins wide enough for all.
-    widest = hyper.with_scales(z[-1], summary.reach)
+    # A mixture's components are left alone, since one that is too wide would stay empty.
+    widest = jnp.where(spec.where(lambda c: c.rank == 0), hyper.with_scales(z[-1], summary.reach), z[-1])
     return jax.vmap(hyper.clip)(z.at[-1].max(widest))
 
 

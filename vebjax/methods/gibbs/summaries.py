@@ -47,7 +47,7 @@ def _pooled(values: np.ndarray, twins: np.ndarray | None) -> np.ndarray:
     return totals[:, twins] / np.bincount(twins)[twins]
 
 
-def _moments(tilted: Moments, draws: Any, design: Design, twins: np.ndarray | None) -> Moments:
+def _moments(tilted: Moments[np.ndarray], draws: Any, design: Design, twins: np.ndarray | None) -> Moments[np.ndarray]:
     """Averaged tilts are best for single coefficients, but their errors add up over correlated columns.
 
     Where they stray from the draws' own mean, in fitted values, by more than that mean's error, they are pulled to it.

@@ -42,7 +42,9 @@ def swap(
         old, new = [take(effects.beta, i) for i in columns], offer.values
         log_odds = -(new[0] - old[0]) * (new[1] - old[1]) * take(cross, j) / sigma2
         for i, before, after in zip(columns, old, new, strict=True):
-            pull = take(response.xty, i) - design.entry(effects.image, i) - (after - before) * take(design.diagonal, i) / 2
+            pull = (
+                take(response.xty, i) - design.entry(effects.image, i) - (after - before) * take(design.diagonal, i) / 2
+            )
             log_odds += (after - before) * pull / sigma2
             if not prior.IS_SYMMETRIC:
                 log_odds += law_of(i).log_prob(after) - law_of(i).log_prob(before)

@@ -11,7 +11,7 @@ from vebjax.priors.families import FAMILIES
 
 Out = Annotated[Path, typer.Option(metavar="PREFIX", help="Outputs are named PREFIX.*")]
 Family = Annotated[str, typer.Option(help=f"One of {', '.join(FAMILIES)}.")]
-Method = Annotated[str, typer.Option(help=f"auto, or one of {', '.join(METHODS)}.")]
+Method = Annotated[str, typer.Option(help=f"auto, or one of {', '.join(each.name for each in METHODS)}.")]
 Seed = Annotated[int, typer.Option(help="For the sampler.")]
 Sweeps = Annotated[int | None, typer.Option(help="Sweeps of each chain at which the sampler gives up.")]
 Plots = Annotated[bool, typer.Option(help="Write plots, if matplotlib is installed.")]

@@ -14,7 +14,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
-        items[:] = [item for item in items if "slow" not in item.keywords]
+        items[:] = [item for item in items if not {"slow", "thorough"} & {mark.name for mark in item.iter_markers()}]
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from scipy import linalg, special, stats
 
 import vebjax as vb
 
-pytestmark = pytest.mark.slow  # each costs a compilation
+pytestmark = pytest.mark.thorough  # each costs a compilation
 
 
 def variance_of_the_fitted_mean(X, assumed_scale, true_scale):

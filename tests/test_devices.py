@@ -26,6 +26,7 @@ def results(checkpoint=None):
     return np.concatenate([table["prob"], table["coef_mse"], fit.coef])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("processes", "devices"), [pytest.param(1, 3, marks=pytest.mark.slow), (2, 2)])
 def test_studies_and_ld_shards_equal_the_serial_run(processes, devices, tmp_path):
     with socket.socket() as probe:

@@ -87,7 +87,7 @@ def check(X, y, prior, first, second):
     assert_allclose(draws.std(axis=0), sd, rtol=0.06, atol=0.02)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in FAMILIES])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.thorough) for n in FAMILIES])
 def test_every_family_on_positively_and_negatively_correlated_columns(name):
     prior, points = FAMILIES[name]
     for sign in (1, -1):

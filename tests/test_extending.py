@@ -34,7 +34,7 @@ class TwoStage(Method):
         return fit.of_baseline(solve_all(spec, solved.coef * d, d))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_new_method_gets_batches_summaries_and_saving(monkeypatch, tmp_path):
     monkeypatch.setattr(registry, "METHODS", (*registry.METHODS, TwoStage()))
     fit = vb.fit(X, Y, vb.SpikeSlab, method="two_stage", sigma2=1.0, intercept=False)

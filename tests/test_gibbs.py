@@ -67,6 +67,7 @@ def test_swaps_respect_a_prior_that_is_not_symmetric():
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("prior", "law"),
     [(vb.Laplace(0.0, 1.0), dist.Laplace), (vb.from_numpyro(dist.Logistic, loc=0.0, scale=1.0), dist.Logistic)],

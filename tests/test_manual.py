@@ -84,7 +84,7 @@ def run(page, folder):
     return results
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("page", PROGRAMS, ids=name_of)
 def test_the_code_prints_and_draws_what_the_page_shows(page, tmp_path):
     for example, printed in run(page, tmp_path):

@@ -67,7 +67,7 @@ def test_mean_field_maximises_the_bound_over_the_prior_and_the_noise(x64):
         lambda *a: vb.estimate(a[0], *vb.fields(*a[1:], 1.0)),
         pytest.param(lambda *a: vb.estimate_debiased(*a, 1.0), marks=pytest.mark.slow),
         vb.estimate_mean_field,
-        vb.estimate_tap,
+        pytest.param(vb.estimate_tap, marks=pytest.mark.thorough),
     ],
     ids=["veb", "debiased", "mean_field", "tap"],
 )
@@ -124,7 +124,7 @@ def test_auto_moves_on_when_tap_fails(monkeypatch):
     assert fit.method == "gibbs" and "tap did not converge" in fit.summary()
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_default_intervals_cover_when_p_is_near_n():
     X, Y, beta = regression(400, 200, share=0.1, scale=4.0, responses=300)
     fit = vb.fit(X, Y)
@@ -159,6 +159,7 @@ def test_mean_field_reaches_a_stationary_prior_on_correlated_columns(x64):
     assert fit.converged.all() and vb.batch(left_to_gain)(fit.prior, t[:, 0], d).max() < 1e-6
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("family", "estimate"),
     [

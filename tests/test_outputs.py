@@ -48,11 +48,29 @@ def test_a_saved_fit_answers_as_the_original(method, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["tap", "gibbs", "sparse", "summary"])
-def test_files_of_format_version_1_still_open(name):
+def test_files_of_format_version_1_give_the_values_that_they_gave(name, tmp_path):
     fit = vb.load(REFERENCE / "saved" / f"v1_{name}.npz")
     expected = json.loads((REFERENCE / "saved" / "v1_expected.json").read_text())[name]
-    assert_allclose(fit.coef, expected["coef"])
-    assert_allclose(fit.interval(np.ones(len(fit.coef))), expected["interval"], rtol=1e-6)
+    p = len(fit.coef)
+    ours = {
+        "coef": fit.coef,
+        "coef_sd": fit.coef_sd,
+        "pip": fit.pip,
+        "lfsr": fit.lfsr,
+        "coef_interval": fit.coef_interval(0.8),
+        "interval": fit.interval(np.ones(p)),
+        "predict_interval": fit.predict_interval(np.cos(np.arange(3 * p).reshape(3, p))),
+        "variance_explained": fit.variance_explained(),
+        "conf_int": list(fit.conf_int(0.8).values()),
+        "sample": fit.sample(1),
+    }
+    if fit.pip is not None:
+        ours["sets"] = [column for found in fit.credible_sets() for column in found.columns]
+        assert all(np.isnan(found.purity) for found in fit.credible_sets())
+    for key, values in expected.items():
+        assert_allclose(ours[key], values, rtol=1e-6, atol=1e-9, err_msg=key)
+    fit.save(tmp_path / "again")
+    assert_allclose(vb.load(tmp_path / "again").coef_sd, fit.coef_sd)
     assert fit.names[0] == "x0" and "Converged" in fit.summary()
 
 
@@ -95,7 +113,7 @@ def test_the_estimator_predicts_as_the_fit_does():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.timeout(900)
 def test_scikit_learns_estimator_checks():
     check_estimator(EBRegressor())

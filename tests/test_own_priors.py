@@ -11,6 +11,7 @@ import vebjax as vb
 X, SE, _ = normal_means(200)
 
 
+@pytest.mark.thorough
 def test_a_rule_that_is_too_coarse_is_refined():
     prior = vb.from_log_density(lambda b, scale: -abs(b) / scale, {"scale": 1.0}, rule=vb.GaussHermite(8))
     fit = vb.fit_normal_means(X, SE, prior)
@@ -55,6 +56,7 @@ def test_a_grid_grows_to_cover_effects_that_the_first_fields_hide():
     assert_allclose(fit.coef[:2], [20, -20], atol=1.5)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("prior", "message"),
     [
@@ -89,6 +91,7 @@ def test_a_family_can_be_built_from_traced_parameters(x64):
     assert jax.jit(jax.grad(mean))(2.0) == pytest.approx(np.sqrt(2 / np.pi))
 
 
+@pytest.mark.thorough
 def test_compare_ranks_the_true_family_first():
     x, se, _ = normal_means(200, share=0.15, scale=6.0)
     table = vb.compare(vb.fit_normal_means(x, se, family) for family in (vb.Normal, vb.SpikeSlab))

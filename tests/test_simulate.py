@@ -55,6 +55,7 @@ def test_failed_replications_are_kept_and_flagged():
     assert len(result.replications) == 4 and (result.table["failed"] == 4).all()
 
 
+@pytest.mark.thorough
 def test_a_killed_study_resumes_with_the_same_results(tmp_path):
     folder = tmp_path / "chunks"
     process = subprocess.Popen([sys.executable, "-c", SCRIPT, folder])

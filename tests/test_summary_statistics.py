@@ -36,6 +36,7 @@ def test_blocks_equal_the_whole_matrix():
     assert_allclose(fits[0].pip, fits[1].pip, atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_streamed_shards_agree_with_one_fit_in_memory(monkeypatch, tmp_path):
     z, blocks, effects = blocks_problem(40, 50, 10**5)
     whole = vb.fit_summary(z, None, 10**5, blocks)
@@ -73,6 +74,7 @@ def test_a_singular_or_indefinite_panel_is_repaired_and_reported(ld_n):
     )
 
 
+@pytest.mark.thorough
 def test_ld_that_is_missing_between_blocks_is_reported_once_heritability_is_impossible():
     X, y, _ = regression(300, 30, rho=0.3, scale=40.0, share=0.3)
     beta, se = (np.tile(values, 3) for values in marginal(X, y))

@@ -24,6 +24,7 @@ def test_normal_closed_forms_and_their_gradient():
     assert slope == pytest.approx(2 * 2 * 0.25 / 4.5**2)
 
 
+@pytest.mark.thorough
 def test_kappa_of_a_cauchy_prior_is_said_not_to_exist():
     with pytest.warns(vb.VebjaxWarning, match="does not exist"):
         got = vb.functionals(vb.Cauchy(0.0, 2.0), 1e-4)
@@ -37,6 +38,7 @@ def test_misspecified_limit_is_that_of_a_sample_mean():
     assert_allclose([got.prior.mean, got.covariance[0, 0], got.kappa[0]], [0, 5, 0], atol=1e-6)
 
 
+@pytest.mark.thorough
 def test_limit_law_and_debiasing_against_simulation():
     prior, n, p = vb.SymmetricMixture(1.0, 1.0), 10_000, 500
     law = vb.limit_law(prior, n, p, 0.25, "scale")
@@ -80,6 +82,7 @@ def test_mean_field_marginals_approach_the_oracles_as_n_grows():
     assert errors[1] < errors[0] / 5
 
 
+@pytest.mark.thorough
 def test_shrinkage_conditions_tell_heavy_tails_from_light():
     heavy, light, wide = (
         vb.check_shrinkage(prior, 100, 500)

@@ -49,6 +49,7 @@ def test_quadrature_of_an_unnormalised_density_matches_the_closed_form(exact, lo
         assert_tilts_agree(own.tilt(x, 1.0), *exact(loc, scale).tilt(x, 1.0), tolerance=5e-6)
 
 
+@pytest.mark.thorough
 def test_a_kink_that_moves_keeps_its_second_derivative():
     def curvature(prior):
         return jax.hessian(lambda theta: prior.with_theta(theta).tilt(jnp.array([0.2, 2.5]), 1.0).log_norm.sum())(

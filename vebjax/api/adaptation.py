@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vebjax.api.slab_evidence import MOST_OBSERVATIONS, Evidence, Observations, evidence, observations_of, thinned
+from vebjax.api.slab_evidence import MOST_OBSERVATIONS, Evidence, Observations, evidence, observations_of, rich_sample
 from vebjax.posterior.base import SubBatch
 from vebjax.priors.freed import ScaledSpikeSlab, ShiftedScaledSpikeSlab, ShiftedSpikeSlab
 from vebjax.priors.spike_slab import SpikeSlab
@@ -45,9 +45,9 @@ def _margin(freed: Evidence, plain: Evidence) -> float:
 
 def family_for_means(parts: list[SubBatch]) -> type[SpikeSlab]:
     """The simplest form of spike-and-slab that normal means, first fitted by `SpikeSlab`, do not speak against."""
-    observations = observations_of(parts)
-    if len(observations.columns) > MOST_OBSERVATIONS:
-        observations = thinned(observations, parts[0].posterior.moments.value.null[0])
+    posterior = parts[0].posterior
+    is_large = posterior.cheap_marginals.t.shape[-1] > MOST_OBSERVATIONS
+    observations = observations_of(parts, rich_sample(posterior.moments.value.null[0]) if is_large else slice(None))
     plain, shifted = evidence(observations), evidence(observations, offsets=1.0)
     is_shifted = _margin(shifted, plain) > 0
     simple = ShiftedSpikeSlab if is_shifted else SpikeSlab

@@ -27,19 +27,17 @@ class Observations(NamedTuple):
         return self._replace(x=self.x * own, variance=self.variance * own**2)
 
 
-def observations_of(parts: list[SubBatch]) -> Observations:
-    """From the first few problems of the largest part."""
+def observations_of(parts: list[SubBatch], wanted: np.ndarray | slice = slice(None)) -> Observations:
+    """Of the `wanted` coefficients, in the first few problems of the largest part."""
     places, posterior, *_ = max(parts, key=lambda part: np.sum(part.places >= 0))
     laws = posterior.cheap_marginals
     _, terms, p = laws.t.shape
     problems = np.flatnonzero(places >= 0)[: np.clip(MOST_OBSERVATIONS // p, 1, _MOST_PROBLEMS)]
     chosen = np.ix_(problems, np.unique(np.linspace(0, terms - 1, _DRAWS).astype(int)))
-    t = laws.t[chosen].astype(float)
-    d = laws.d[problems, None] * laws.noise_precision[chosen][..., None]
-    columns = np.flatnonzero(d[0, 0] > 0)
-    if len(columns) < p:
-        t, d = t[..., columns], d[..., columns]
-    return Observations(t / d, 1 / d, columns)
+    t = laws.t[..., wanted][chosen].astype(float)
+    d = laws.d[:, wanted][problems, None] * laws.noise_precision[chosen][..., None]
+    seen = d[0, 0] > 0
+    return Observations(t[..., seen] / d[..., seen], 1 / d[..., seen], np.arange(p)[wanted][seen])
 
 
 class Evidence(NamedTuple):
@@ -85,12 +83,11 @@ def evidence(observations: Observations, widths: Any = 1.0, offsets: Any = None)
     return Evidence(terms, float(included.sum(axis=2).mean()))
 
 
-def thinned(observations: Observations, null: np.ndarray) -> Observations:
-    """A sample of one large problem that is rich in effects. `null` holds each observation's P(β = 0).
+def rich_sample(null: np.ndarray) -> np.ndarray:
+    """Coefficients of one large problem, many of them effects. `null`, (p,), holds each one's P(β = 0).
 
     Dropping each in proportion to that probability leaves a sample from the same slab, with a lighter spike.
     """
     random, size = np.random.default_rng(0), len(null)
     kept = np.flatnonzero(random.random(size) < 1 - null * (1 - MOST_OBSERVATIONS / size / 2))
-    kept = random.choice(kept, min(len(kept), MOST_OBSERVATIONS), replace=False)
-    return Observations(observations.x[..., kept], observations.variance[..., kept], observations.columns[kept])
+    return random.choice(kept, min(len(kept), MOST_OBSERVATIONS), replace=False)

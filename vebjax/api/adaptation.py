@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vebjax.api.slab_evidence import MOST_OBSERVATIONS, Evidence, Observations, evidence, observations_of, rich_sample
+from vebjax.model.design import Design
+from vebjax.numerics.precision import Lazy
 from vebjax.posterior.base import SubBatch
 from vebjax.priors.freed import ScaledSpikeSlab, ShiftedScaledSpikeSlab, ShiftedSpikeSlab
 from vebjax.priors.spike_slab import SpikeSlab
@@ -43,11 +45,10 @@ def _margin(freed: Evidence, plain: Evidence) -> float:
     return trust * gain - _chance_gain(len(gains)) if freed.members > _FEWEST else -np.inf
 
 
-def family_for_means(parts: list[SubBatch]) -> type[SpikeSlab]:
+def family_for_means(parts: list[SubBatch], p: int) -> type[SpikeSlab]:
     """The simplest form of spike-and-slab that normal means, first fitted by `SpikeSlab`, do not speak against."""
-    posterior = parts[0].posterior
-    is_large = posterior.cheap_marginals.t.shape[-1] > MOST_OBSERVATIONS
-    observations = observations_of(parts, rich_sample(posterior.moments.value.null[0]) if is_large else slice(None))
+    wanted = rich_sample(parts[0].posterior.moments.value.null[0]) if p > MOST_OBSERVATIONS else slice(None)
+    observations = observations_of(parts, p, Lazy(lambda: np.zeros(p)), wanted)
     plain, shifted = evidence(observations), evidence(observations, offsets=1.0)
     is_shifted = _margin(shifted, plain) > 0
     simple = ShiftedSpikeSlab if is_shifted else SpikeSlab
@@ -123,11 +124,11 @@ class FormSearch:
     def parts(self) -> list[SubBatch]:
         return self._fits[self.form]
 
-    def take(self, parts: list[SubBatch]) -> None:
+    def take(self, parts: list[SubBatch], design: Design) -> None:
         self._fits[self.form] = parts
         if len(self._odds) == 1 and not self._may_shift:
             return
-        observations = observations_of(parts)
+        observations = observations_of(parts, design.p, Lazy(lambda: design.coupling.correlation_square))
         self._scores[self.form.exponent] = scores = self._score(observations)
         means = {form: np.mean([table[form] for table in self._scores.values()]) for form in scores}
         best = max(means, key=lambda form: means[form] + _SWITCH_GAIN * (form.exponent in self._scores))

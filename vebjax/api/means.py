@@ -61,7 +61,7 @@ def fit_normal_means(
         components = spec.prior.cost if spec.prior.refined() is None else 0
         check.require_memory(p * (_COPIES + components), f"{p} means under {spec.prior.name}")
         parts = drive(problem, places, methods, spec, options)
-        if prior is None and (family := family_for_means(parts)) is not SpikeSlab:
+        if prior is None and (family := family_for_means(parts, p)) is not SpikeSlab:
             freed = drive(problem, places, methods, checked_spec(family, fixed, bounds, optimizer, p), options)
             if is_clearly_likelier(freed, parts):
                 parts, notes = freed, freed_notes(family)

@@ -49,7 +49,7 @@ def _fit_regression(
     while forms.is_open:
         prepared = prepared.scaled(forms.form.exponent)
         own = checked_spec(ShiftedSpikeSlab, fixed, bounds, optimizer, p) if forms.form.is_shifted else spec
-        forms.take(drive(prepared.problem, prepared.places, methods, own, options))
+        forms.take(drive(prepared.problem, prepared.places, methods, own, options), prepared.problem.design)
 
     prepared = prepared.scaled(forms.form.exponent)
     warn_of_doubts(prepared.problem, methods, forms.parts)

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vebjax.numerics.precision import Lazy
 from vebjax.posterior.base import SubBatch
 
 MOST_OBSERVATIONS = 2048  # over all the problems of a batch that are examined, unless one alone has more
-_MOST_PROBLEMS, _DRAWS = 32, 4  # of a batch, and of a sampler's fields: more would add time, and change few choices
+_MOST_PROBLEMS = 32  # of a batch: more would add time, and change few choices
 _EM_STEPS, _EM_TOLERANCE = 60, 0.02  # in log-likelihood units, a hundredth of what decides a choice
 
 
@@ -27,15 +28,14 @@ class Observations(NamedTuple):
         return self._replace(x=self.x * own, variance=self.variance * own**2)
 
 
-def observations_of(parts: list[SubBatch], wanted: np.ndarray | slice = slice(None)) -> Observations:
+def observations_of(
+    parts: list[SubBatch], p: int, overlap: Lazy[np.ndarray], wanted: np.ndarray | slice = slice(None)
+) -> Observations:
     """Of the `wanted` coefficients, in the first few problems of the largest part."""
     places, posterior, *_ = max(parts, key=lambda part: np.sum(part.places >= 0))
-    laws = posterior.cheap_marginals
-    _, terms, p = laws.t.shape
-    problems = np.flatnonzero(places >= 0)[: np.clip(MOST_OBSERVATIONS // p, 1, _MOST_PROBLEMS)]
-    chosen = np.ix_(problems, np.unique(np.linspace(0, terms - 1, _DRAWS).astype(int)))
-    t = laws.t[..., wanted][chosen].astype(float)
-    d = laws.d[:, wanted][problems, None] * laws.noise_precision[chosen][..., None]
+    fitted = np.flatnonzero(places >= 0)
+    problems = fitted[: np.clip(MOST_OBSERVATIONS // p, 1, _MOST_PROBLEMS)]
+    t, d = (each[..., wanted].astype(float) for each in posterior.independent_fields(problems, overlap))
     seen = d[0, 0] > 0
     return Observations(t[..., seen] / d[..., seen], 1 / d[..., seen], np.arange(p)[wanted][seen])
 

@@ -72,6 +72,13 @@ class Posterior(abc.ABC):
     def theta_interval(self, level: float) -> np.ndarray | None:
         """(problems, 2, k): ends for each entry of θ, or None if there are none better than Wald's."""
 
+    @abc.abstractmethod
+    def independent_fields(self, problems: np.ndarray, overlap: Lazy[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """(t, d), each (problems, draws, p), that are like those of normal means with the same effects.
+
+        `overlap` is each column's sum of squared correlations with the others. Nothing may need compiling.
+        """
+
     @property
     @abc.abstractmethod
     def draw_count(self) -> int:
@@ -84,11 +91,6 @@ class Posterior(abc.ABC):
     @property
     def adjusted_moments(self) -> Moments[np.ndarray]:
         return self.moments.value
-
-    @property
-    def cheap_marginals(self) -> Marginals[np.ndarray]:
-        """Fields that cost nothing more to read."""
-        return self.marginals.value
 
     @property
     def diagnostics(self) -> dict[str, np.ndarray]:

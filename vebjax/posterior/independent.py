@@ -100,12 +100,11 @@ class IndependentPosterior(Posterior):
         mean, var, null = averaged.moments
         return Moments(plugin.mean, var + (mean - plugin.mean) ** 2, null)
 
-    @property
-    def cheap_marginals(self) -> Marginals[np.ndarray]:
+    def independent_fields(self, problems: np.ndarray, overlap: Lazy[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """After `veb` the marginals take many sweeps to find, so the fields that θ was fitted on stand in."""
         if self.profile is None:
-            return self.marginals.value
-        return Marginals({}, self.profile.t[:, None], self.profile.d, np.ones((len(self), 1)))
+            return self.marginals.value.t[problems], self.marginals.value.d[problems, None]
+        return self.profile.t[problems, None], self.profile.d[problems, None]
 
     @property
     def draw_count(self) -> int:

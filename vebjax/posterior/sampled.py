@@ -5,10 +5,12 @@ import dataclasses
 import numpy as np
 
 from vebjax.numerics.arrays import rows
+from vebjax.numerics.precision import Lazy
 from vebjax.posterior.base import Posterior, tail_levels
 from vebjax.posterior.marginals import Marginals
 from vebjax.priors.base import Prior
 
+_FIELD_DRAWS = 8  # on which other forms of the prior are weighed; more would add time, and change few choices
 _PLUGIN_DRAWS = 64  # of the fields, over which the posterior under one prior is averaged
 
 
@@ -51,6 +53,15 @@ class SampledPosterior(Posterior):
     def joint_draw(self, problem: int) -> tuple[Prior, np.ndarray]:
         last = problem, -1
         return self.spec.prior.replace(**rows(self.marginals.value.parameters, last)), self.beta_draws[last]
+
+    def independent_fields(self, problems: np.ndarray, overlap: Lazy[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Correlated columns share their fields' noise, which would count many times over. So most of it is redrawn."""
+        laws = self.marginals.value
+        chosen = np.ix_(problems, np.linspace(0, self.draw_count - 1, _FIELD_DRAWS).astype(int))
+        d = laws.d[problems, None] * laws.noise_precision[chosen][..., None].astype(float)
+        signal, kept = d * self.beta_draws[chosen], 1 / (1 + overlap.value)
+        fresh = np.sqrt(d) * np.random.default_rng(0).standard_normal(d.shape)
+        return signal + np.sqrt(kept) * (laws.t[chosen] - signal) + np.sqrt(1 - kept) * fresh, d
 
     def projection_variance(self, q: np.ndarray, adjusted: bool) -> np.ndarray:
         total = (self.beta_draws @ q.T).var(axis=1)

@@ -39,13 +39,13 @@ def test_the_prior_and_the_noise_are_drawn_from_their_exact_posterior(n, p):
         list(itertools.product(1 - np.arange(0.05, 1, 0.1) ** 2, np.linspace(-6, 4, 21), np.linspace(-9, 5, 29)))
     )
     fits = [enumerate_spike_slab(X, y, weight, unit * np.exp(z), np.exp(noise)) for weight, z, noise in grid]
-    # The hyperprior: Beta(½, 2) in the non-zero share, logistic in the log scale, and flat in σ or its log.
+    # The hyperprior: Beta(½, 2 or 1) in the non-zero share, logistic in the log scale, and flat in σ or its log.
     logs = (
         np.array([fit[0] for fit in fits])
         - 2 * np.logaddexp(grid[:, 1] / 2, -grid[:, 1] / 2)
         + (p >= n) * grid[:, 2] / 2
     )
-    logs += np.log(grid[:, 0])
+    logs += (p < n) * np.log(grid[:, 0])
     weights = np.exp(logs - logs.max()) / np.exp(logs - logs.max()).sum()
     fit = vb.fit(X, y, vb.SpikeSlab, method="gibbs", intercept=False, standardize=False, chains=8)
     posterior = fit.parts[0].posterior

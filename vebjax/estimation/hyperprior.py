@@ -33,9 +33,7 @@ class Hyperprior:
     `unit` is an effect that would explain all of y. Probabilities are uniform, scales are flat up to about that size,
     locations are Cauchy with that width, and parameters of unknown units are centred on the value that the user gave.
 
-    The non-zero share alone is Beta(`share_shape`, 2). Falling to zero at a share of 1, it keeps a small table of
-    mostly real effects from having every column selected. A shape of ½ is Jeffreys's for the rate of rare events: with
-    more columns than rows, a larger one puts nearly all its mass where the likelihood is flat.
+    The non-zero share alone has a Beta law, with `share_shapes`.
     """
 
     spec: PriorSpec
@@ -43,7 +41,7 @@ class Hyperprior:
     noise_shape: Array  # σ² has density ∝ (σ²)^(−shape − 1) exp(−rate/σ²)
     noise_rate: Array
     fits_noise: bool = dataclasses.field(metadata=STATIC)
-    share_shape: float = dataclasses.field(default=0.5, metadata=STATIC)
+    share_shapes: tuple[Array, Array]
 
     @property
     def holds_noise(self) -> bool:
@@ -83,7 +81,8 @@ class Hyperprior:
         if self.spec.sparsity_index is None:
             return jnp.zeros((), z.dtype)
         logit = z[self.spec.sparsity_index]
-        return (self.share_shape - 1) * jax.nn.log_sigmoid(-logit) + jax.nn.log_sigmoid(logit)
+        near_zero, near_one = self.share_shapes
+        return (near_zero - 1) * jax.nn.log_sigmoid(-logit) + (near_one - 1) * jax.nn.log_sigmoid(logit)
 
     def encode(self, prior: Prior) -> Array:
         """The sampler's coordinates z, (k,), of a member of the family."""

@@ -27,6 +27,8 @@ _ENOUGH = 0.3  # the effective share of the points at which the proposal fits
 _INFLATION = 1.2  # of the proposal's spread over the posterior's
 _TIGHT = 0.1  # a posterior SD of θ on its log or logit scale, below which averaging moves no probability by 0.01
 _FLAT = 30  # times the largest observation, up to which a hyperprior is then as good as flat
+# The non-zero share's Beta law is the sampler's for small tables, less its push towards zero, which costs coverage.
+_SHARE_SHAPES = 1, 2
 _STRIPS = 8  # in which the lattice is listed, so that resampling along the list spreads over two coordinates
 _WARM_UP, _THINNING = 256, 8  # sweeps before the first draw of a grid's weights, and between two
 
@@ -98,11 +100,10 @@ def _first_proposal(hyper: Hyperprior, summary: FieldSummary) -> _Proposal:
 def _by_importance(spec: PriorSpec, fields: Fields, count: int) -> Plausible:
     """Adaptive importance sampling on a lattice, then systematic resampling. It draws no random numbers."""
     summary, estimate = FieldSummary(*fields), spec.prior
-    # The fields pin the non-zero share down, so it needs no push towards zero, which would cost weak effects coverage.
-    # For the same reason a slab is held near the data's reach, while without a spike the scale is left flat.
+    # A slab is held near the data's reach, or weak effects would lose coverage. Without a spike the scale is left flat.
     unit = summary.reach * (1 if estimate.has_null else _FLAT)
-    no_noise = jnp.zeros_like(unit)
-    hyper = Hyperprior(spec, unit, no_noise, no_noise, fits_noise=False, share_shape=1.0)
+    unused, near_zero, near_one = jnp.asarray([0, *_SHARE_SHAPES], unit.dtype)
+    hyper = Hyperprior(spec, unit, unused, unused, fits_noise=False, share_shapes=(near_zero, near_one))
     is_faithful = jnp.asarray(True)
     if len(fields.t) > _LARGE and estimate.coefficients is None:
         exact, fields = objective(estimate.for_sampling(), fields), fields.binned(4)

@@ -20,7 +20,7 @@ class FixedComponents(NamedTuple):
 
     @property
     def concentration(self) -> Array:
-        """Of the Dirichlet hyperprior on the weights, under which the non-zero share is Beta(½, 2) as in any family."""
+        """Of the Dirichlet hyperprior on the weights, under which the non-zero share is Beta(½, 2)."""
         is_zero = self.positions == 0
         return jnp.where(is_zero, 2, 0.5 / jnp.maximum(jnp.sum(~is_zero), 1))
 

@@ -26,6 +26,10 @@ from vebjax.priors.spec import PriorSpec
 
 # Priors for σ², as (shape, rate). Jeffreys's gives the intervals of least squares, but needs residuals to be proper.
 _JEFFREYS, _FLAT_IN_SIGMA = (0.0, 0.0), (-0.5, 0.0)
+# Beta laws for the non-zero share. ½ is Jeffreys's for the rate of rare events: more would put nearly all the mass
+# where the likelihood is flat. With fewer columns than rows the density also falls to zero at a share of 1, so that a
+# table of mostly real effects does not have every column selected. With more, that costs dense traits accuracy.
+_FEW_COLUMNS_SHARE, _MANY_COLUMNS_SHARE = (0.5, 2.0), (0.5, 1.0)
 _FEW_ROWS = 256  # up to which the collapsed move pays
 _FEW_COLUMNS = 64  # likewise for collinear columns
 _ILL_CONDITIONED = 1000  # a chain forgets its start in about this many sweeps, which is as long as a small run lasts
@@ -77,10 +81,16 @@ class Gibbs(Method[Regression]):
     noise_prior: tuple[float, float] | None = None  # σ²'s inverse gamma (shape, rate); by default one free of units
     name = "gibbs"
 
-    def run(self, problem: Regression, spec: PriorSpec, options: Options) -> SampledPosterior:
+    def _hyperprior(self, problem: Regression, spec: PriorSpec) -> Hyperprior:
         noise_prior = self.noise_prior or (_JEFFREYS if problem.has_residuals else _FLAT_IN_SIGMA)
-        unit, shape, rate = as_inputs(1.0, *noise_prior)  # each problem's chains set their own unit
-        hyper = Hyperprior(spec, unit, shape, rate, fits_noise=problem.sigma2 is None)
+        share_shapes = _FEW_COLUMNS_SHARE if problem.has_residuals else _MANY_COLUMNS_SHARE
+        unit, shape, rate, near_zero, near_one = as_inputs(
+            1.0, *noise_prior, *share_shapes
+        )  # chains set their own unit
+        return Hyperprior(spec, unit, shape, rate, problem.sigma2 is None, (near_zero, near_one))
+
+    def run(self, problem: Regression, spec: PriorSpec, options: Options) -> SampledPosterior:
+        hyper = self._hyperprior(problem, spec)
         count, p, lengths = len(problem), problem.design.p, _lengths(problem, hyper, options)
         kept = int(np.clip(_STORED // (count * p), _FEWEST_KEPT, lengths.least * options.chains))
         working = 8 * lengths.least * options.chains * p

@@ -31,7 +31,9 @@ _PAPER_STEPS = 4000
 _LANES = 16  # responses whose products with the design are made together
 _SEGMENTS = 16  # of the shortest run; θ's path is kept as its mean over each
 _MOST_SEGMENTS = 64 * _SEGMENTS
-_DRIFT = 0.5  # standard errors that θ may still move between the last two quarters of its path
+# How far θ may move between the last two quarters of its path, in units of its least possible standard error. Chance
+# alone often passes the first, which is no harm where the run can go on; a run of fixed length is judged by the second.
+_DRIFT_TO_STOP, _DRIFT_TO_PASS = 0.5, 2.0
 _RELAXATIONS = 3  # of β's slowest direction, after which 5% of its distance from equilibrium is left
 
 
@@ -119,7 +121,8 @@ def _run_langevin(
         sizes = _sizes(spec, latest, summary.error)
         # Short steps hide a long way to go: in a quarter of the run θ covers at most this share of it.
         covered = jnp.minimum(theta_step(latest) / sizes**2 * length / 4, 1)
-        is_still = jnp.all(abs(latest - earlier) <= _DRIFT * covered * sizes / jnp.sqrt(summary.size))
+        drift = _DRIFT_TO_PASS if steps else _DRIFT_TO_STOP
+        is_still = jnp.all(abs(latest - earlier) <= drift * covered * sizes / jnp.sqrt(summary.size))
         slowest = step * (eigenvalues.least / sigma2 + 1 / jnp.var(beta))
         return is_still & (slowest * length >= _RELAXATIONS)
 

@@ -59,9 +59,9 @@ def describe(fit: Fit, share_name: str, liability: tuple[float, float] | None) -
     fit.notes.append(
         f"{share_name.replace('_', ' ').capitalize()}: {share:.4g} (95% interval {ends[0]:.4g} to {ends[1]:.4g})."
     )
-    if "null_weight" in intervals:
-        low, high = 1 - np.array(intervals["null_weight"][::-1])
-        summary |= {"nonzero_share": 1 - summary["prior"]["null_weight"], "nonzero_share_interval": [low, high]}
+    if (null_weight := fit.prior.sparsity_parameter) in intervals:
+        low, high = 1 - np.array(intervals[null_weight][::-1])
+        summary |= {"nonzero_share": 1 - summary["prior"][null_weight], "nonzero_share_interval": [low, high]}
         fit.notes.append(f"Non-zero share: {summary['nonzero_share']:.4g} (95% interval {low:.4g} to {high:.4g}).")
     if liability is not None:
         factor = liability_factor(*liability)

@@ -25,7 +25,7 @@ from vebjax.priors.field_summary import FieldSummary
 from vebjax.priors.spec import Bounds, PriorSpec
 
 
-def _predicted_bias(spec: PriorSpec, d: Array, interference: Interference) -> Array:
+def _predicted_bias(spec: PriorSpec, d: Array, interference: Interference[Array]) -> Array:
     members, levels = precision_groups(d)
     each = jax.lax.map(lambda level: expectations(spec.prior, level, spec.fixed), levels)
     drift = members @ interference.shift @ each.J + members @ interference.second_moment @ each.curvature / 2

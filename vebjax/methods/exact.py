@@ -1,6 +1,6 @@
 """Maximum likelihood on fields that do not move with θ: exact for normal means, and the first step of `veb`."""
 
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from vebjax.estimation.solver import Solution, solve
 from vebjax.methods.base import Method, Options
 from vebjax.methods.evidence import beats_null
 from vebjax.model.problem import NormalMeans
-from vebjax.numerics.arrays import Array
+from vebjax.numerics.arrays import Array, Table
 from vebjax.numerics.batching import run_batch
 from vebjax.numerics.precision import Lazy
 from vebjax.posterior.base import Posterior
@@ -19,24 +19,24 @@ from vebjax.posterior.uncertainty import Estimates, Uncertainty
 from vebjax.priors.spec import PriorSpec
 
 
-class Solutions(NamedTuple):
+class Solutions(NamedTuple, Generic[Table]):
     """A `Solution` for each problem, stacked. Only the prior's parameters are kept, and not its features."""
 
-    parameters: dict[str, Any]
-    converged: Any
-    steps: Any
-    objective: Any
+    parameters: dict[str, Table]
+    converged: Table
+    steps: Table
+    objective: Table
 
-    @classmethod
-    def of(cls, solution: Solution) -> "Solutions":
-        return cls(solution.prior.parameters(), solution.converged, solution.steps, solution.objective)
+    @staticmethod
+    def of(solution: Solution) -> "Solutions[Array]":
+        return Solutions(solution.prior.parameters(), solution.converged, solution.steps, solution.objective)
 
 
-def _solve(spec: PriorSpec, t: Array, d: Array) -> Solutions:
+def _solve(spec: PriorSpec, t: Array, d: Array) -> Solutions[Array]:
     return Solutions.of(solve(spec, Fields.of(t, d)))
 
 
-def solve_all(spec: PriorSpec, t: np.ndarray, d: np.ndarray) -> Solutions:
+def solve_all(spec: PriorSpec, t: np.ndarray, d: np.ndarray) -> Solutions[np.ndarray]:
     """For fields of shape (problems, p)."""
     return run_batch(_solve, (spec,), (t, d))
 

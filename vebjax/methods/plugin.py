@@ -43,7 +43,7 @@ class PluginFit:
             sigma2 = np.asarray(MeanField().run(problem, spec, options).sigma2)
         return cls(problem, spec, options, sigma2, problem.fields(sigma2))
 
-    def of_maximiser(self, found: Solutions, has_profile: bool) -> Posterior:
+    def of_maximiser(self, found: Solutions[np.ndarray], has_profile: bool) -> Posterior:
         """For an estimate that has the likelihood, and the limiting variance, of the marginal fields."""
         uncertainty = self._marginal_uncertainty(found)
         return self._posterior(
@@ -56,7 +56,10 @@ class PluginFit:
         )
 
     def of_baseline(
-        self, found: Solutions, covariance: np.ndarray | None = None, failure: Status = Status.STEP_LIMIT_REACHED
+        self,
+        found: Solutions[np.ndarray],
+        covariance: np.ndarray | None = None,
+        failure: Status = Status.STEP_LIMIT_REACHED,
     ) -> Posterior:
         """For an estimate with no likelihood. Without a `covariance` of its own, it is taken to be efficient."""
         mean_field = self._mean_field(found)
@@ -69,16 +72,16 @@ class PluginFit:
             found, mean_field, uncertainty, covariance, failure, log_likelihood=None, has_signal=has_signal
         )
 
-    def _mean_field(self, found: Solutions) -> Lazy[Approximation]:
+    def _mean_field(self, found: Solutions[np.ndarray]) -> Lazy[Approximation]:
         return Lazy(lambda: mean_field_at(self.problem, self.spec, found.parameters, self.sigma2))
 
-    def _marginal_uncertainty(self, found: Solutions) -> Uncertainty:
+    def _marginal_uncertainty(self, found: Solutions[np.ndarray]) -> Uncertainty:
         estimates = Estimates(self.spec, found.parameters, *self.fields)
         return Uncertainty(
             estimates, self.options.sandwich, for_projections=lambda: estimates.evaluate(expected_response)
         )
 
-    def _moving_uncertainty(self, found: Solutions, mean_field: Approximation) -> Uncertainty:
+    def _moving_uncertainty(self, found: Solutions[np.ndarray], mean_field: Approximation) -> Uncertainty:
         design = self.problem.design.operator(passes=10 * len(self.problem))
         respond = functools.partial(response_at, MEAN_FIELD, design, self.problem, self.spec, mean_field, False)
         estimates = Estimates(self.spec, found.parameters, np.asarray(mean_field.t), self.fields[1])
@@ -86,7 +89,7 @@ class PluginFit:
 
     def _posterior(
         self,
-        found: Solutions,
+        found: Solutions[np.ndarray],
         mean_field: Lazy[Approximation],
         uncertainty: Lazy[Uncertainty],
         covariance: np.ndarray | None = None,

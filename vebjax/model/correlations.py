@@ -65,6 +65,8 @@ class LiveCorrelations:
 
     def table(self, wanted: np.ndarray, floor: float | None = None) -> Correlations:
         """Among the columns that `wanted` marks. By default, down to the floor that suits a file."""
+        if not wanted.any():
+            return Correlations.independent(len(wanted))
         if floor is None:
             floor = 0.0 if wanted.sum() <= _ALL_PAIRS else _STRONG
         counts, columns, values = np.zeros(len(wanted), int), [], []

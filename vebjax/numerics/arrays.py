@@ -12,6 +12,7 @@ from jax import lax
 Array: TypeAlias = jax.Array  # tracers too
 # What users pass, and constants: the parameters of a prior, or a weight that is simply 1.0.
 Numeric: TypeAlias = jax.Array | np.ndarray | float
+Table = TypeVar("Table", jax.Array, np.ndarray)  # JAX's for one problem, and NumPy's when stacked over a batch
 Tree = TypeVar("Tree")
 
 _TINY_POWER = 0.45  # of the smallest normal number: just under ½, so that the square is still normal

@@ -2,18 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from vebjax.laws.mixture import Mixture
-from vebjax.numerics.arrays import Array, by_precision, key_from, rows
+from vebjax.numerics.arrays import Array, Table, by_precision, key_from, rows
 from vebjax.priors.base import Prior, noise
-
-Table = TypeVar("Table", Array, np.ndarray)  # JAX's for one problem, and NumPy's when stacked over a batch
 
 
 class Marginals(NamedTuple, Generic[Table]):

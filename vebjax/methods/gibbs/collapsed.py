@@ -68,7 +68,7 @@ def _latent_uniforms(prior: Prior, beta: Array, for_labels: Array, positions: Ar
 def _proposed_theta(hyper: Hyperprior, z: Array, for_size: Array, for_shape: Array) -> Array:
     """Scales follow the shape so as to keep the variance: a shear, which leaves the proposal symmetric."""
     is_shape = hyper.spec.where(lambda c: not c.has_units)
-    is_scale = hyper.spec.where(lambda c: c.has_units and c.kind == "log")
+    is_scale = hyper.spec.where(lambda c: c.is_scale)
 
     def log_size(z: Array) -> Array:
         weights, _, variances = _components(hyper.decode(jnp.where(is_shape, z, 0)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from vebjax.io.validation import require_memory
 from vebjax.model.correlations import Strip
-from vebjax.model.design import Design, padded
+from vebjax.model.design import Design, in_whole_blocks, padded
 from vebjax.model.operators import Banded, Operator
 from vebjax.numerics.arrays import as_inputs
 
@@ -60,6 +60,12 @@ class BlockDesign(Design):
     def operator(self, passes: float = np.inf) -> Operator:
         starts = np.repeat(self.starts, [len(block) for block in self.blocks])
         return Banded(*as_inputs(self.rows, starts.astype(np.int32), self.diagonal))
+
+    def blocked(self, dtype: type) -> Operator:
+        spare = in_whole_blocks(self.p) - self.p
+        starts = np.repeat(self.starts, [len(block) for block in self.blocks]).astype(np.int32)
+        rows = np.pad(self.rows.astype(dtype, copy=False), ((0, spare), (0, 0)))
+        return Banded(*as_inputs(rows, np.pad(starts, (0, spare)), np.pad(self.diagonal, (0, spare)).astype(dtype)))
 
     def rescaled(self, scale: np.ndarray) -> Self:
         blocks = (strip.entries / scale[strip.rows, None] / scale[strip.columns] for strip in self.strips())

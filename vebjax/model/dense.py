@@ -8,7 +8,7 @@ import numpy as np
 
 from vebjax.io.validation import require_memory
 from vebjax.model.correlations import Strip
-from vebjax.model.design import Coupling, Design, padded
+from vebjax.model.design import Coupling, Design, in_whole_blocks, padded
 from vebjax.model.operators import BLOCK, Columns, Gram, Neighbours, Operator, is_wide
 from vebjax.model.resolvents import Spectrum
 from vebjax.numerics.arrays import as_inputs
@@ -38,8 +38,9 @@ class GramDesign(Design):
     def operator(self, passes: float = np.inf) -> Operator:
         return Gram(*as_inputs(self.gram, self.diagonal))
 
-    def _in_single_precision(self) -> Operator:
-        return Gram(*as_inputs(self.gram.astype(np.float32), self.diagonal))
+    def blocked(self, dtype: type) -> Operator:
+        matrix = np.pad(self.gram.astype(dtype, copy=False), (0, in_whole_blocks(self.p) - self.p))
+        return Gram(*as_inputs(matrix, np.diagonal(matrix).copy()))
 
     def rescaled(self, scale: np.ndarray) -> Self:
         return type(self)(self.gram / scale / scale[:, None])
@@ -91,17 +92,21 @@ class MatrixDesign(Design):
     def operator(self, passes: float = np.inf) -> Operator:
         return self.squared.operator() if self._prefers_gram(passes) else self._columns
 
-    def _in_single_precision(self) -> Operator:
-        return self.squared._in_single_precision() if self._prefers_gram(np.inf) else self._in_blocks(np.float32)
+    def blocked(self, dtype: type) -> Operator:
+        if self._prefers_gram(np.inf):
+            return self.squared.blocked(dtype)
+        size = in_whole_blocks(self.p)
+        matrix, diagonal = self._padded(size, dtype), np.pad(self.diagonal, (0, size - self.p)).astype(dtype)
+        return Columns.of(*as_inputs(matrix, diagonal), size if size % BLOCK else BLOCK)
 
     @cached_property
     def _columns(self) -> Columns:
-        return self._in_blocks(np.float64)
+        return Columns.of(*as_inputs(self._padded(self.p, np.float64), self.diagonal))
 
-    def _in_blocks(self, dtype: type) -> Columns:
+    def _padded(self, columns: int, dtype: type) -> np.ndarray:
+        """X with rows of zeros added, so that folds share compiled code, and columns of zeros up to that many."""
         n, p = self.X.shape
-        blocks = np.pad(self.X.T, ((0, -p % BLOCK), (0, padded(n) - n))).reshape(-1, BLOCK, padded(n))
-        return Columns(*as_inputs(blocks.astype(dtype, copy=False), blocks @ blocks.transpose(0, 2, 1), self.diagonal))
+        return np.pad(self.X.astype(dtype, copy=False), ((0, padded(n) - n), (0, columns - p)))
 
     def rescaled(self, scale: np.ndarray) -> Self:
         return type(self)(self.X / scale, self._squared and self._squared.rescaled(scale))

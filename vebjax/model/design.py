@@ -9,14 +9,12 @@ import numpy as np
 
 from vebjax.io.validation import require_memory
 from vebjax.model.correlations import LiveCorrelations, Strip
-from vebjax.model.operators import Neighbours, Operator
+from vebjax.model.operators import BLOCK, Neighbours, Operator
 from vebjax.model.resolvents import Spectrum
 from vebjax.numerics.arrays import as_inputs
 
 _NEIGHBOURS = 6  # kept for each column; the sampler offers a swap with one of them a sweep
 _NEAR = 0.5  # the least correlation at which two columns are offered swaps
-_CACHED_COLUMNS = 300  # up to which XᵀX fits a core's own cache, and single precision gains nothing
-_SINGLE_PRECISION_DECADES = 20  # of a squared length, within which float32 products cannot overflow
 
 
 class Coupling(NamedTuple):
@@ -37,6 +35,11 @@ def padded(size: int) -> int:
     """Round up by at most an eighth, so that cross-validation folds share compiled code."""
     step = max(1 << max(size.bit_length() - 4, 0), 16)
     return -(-size // step) * step
+
+
+def in_whole_blocks(p: int) -> int:
+    """The number of columns that the sampler works on: one short block, or several full ones."""
+    return padded(p) if padded(p) < 2 * BLOCK else -(-padded(p) // BLOCK) * BLOCK
 
 
 class Design(abc.ABC):
@@ -62,6 +65,10 @@ class Design(abc.ABC):
         """The traceable form that is cheapest for so many sweeps over the coordinates."""
 
     @abc.abstractmethod
+    def blocked(self, dtype: type) -> Operator:
+        """The sampler's operator, in that precision, with columns of zeros added up to `in_whole_blocks(p)`."""
+
+    @abc.abstractmethod
     def rescaled(self, scale: np.ndarray) -> Self:
         """With each column divided by its entry of `scale`, (p,)."""
 
@@ -78,15 +85,6 @@ class Design(abc.ABC):
     def inverse_norms(self) -> np.ndarray:
         """One over each column's length, or 0 for a column of zeros."""
         return np.divide(1, np.sqrt(self.diagonal), out=np.zeros(self.p), where=self.diagonal > 0)
-
-    def rounded_operator(self) -> Operator:
-        """In single precision, where sweeps would wait on memory and the units allow it."""
-        decades = np.abs(np.log10(self.diagonal[self.diagonal > 0]))
-        is_safe = np.all(decades < _SINGLE_PRECISION_DECADES)
-        return self._in_single_precision() if is_safe and self.p > _CACHED_COLUMNS else self.operator()
-
-    def _in_single_precision(self) -> Operator:
-        return self.operator()
 
     @property
     def correlations(self) -> LiveCorrelations:

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
-from vebjax.numerics.arrays import Array, put, take
+from vebjax.numerics.arrays import Array, put, take, take_block
 from vebjax.numerics.loops import in_turn, unless
 from vebjax.numerics.pytrees import pytree
 
 Update = Callable[[Array, Array], Array]  # (j, (XᵀXβ)ⱼ without βⱼ's own term) → the new βⱼ
-BLOCK = 32  # columns swept together: enough for a matrix product, while their Gram matrix stays small
+BLOCK = 256  # columns that the sampler sweeps together: they span most LD, and their Gram matrix fits a core's cache
+_NARROW_BLOCK = 32  # for methods that sweep a block only once a pass, and so gain nothing from a wider one
 _ROUNDING = 8  # epsilons of yᵀy that may be lost when a residual is found by subtraction
 
 
@@ -25,9 +25,22 @@ class Swept(NamedTuple):
 
 
 class Operator:
-    """XᵀX for p columns. `beta` is always (p,), and the shape of an image is the operator's own."""
+    """XᵀX for p columns. `beta` is always (p,), and the shape of an image is the operator's own.
 
+    The sampler works on blocks of `block_size` neighbouring columns, and gets an operator whose p is a multiple of it.
+    """
+
+    SHARES_PASSES = False  # whether reading a block is costly, so that several chains should do it together
     diagonal: Array  # (p,)
+
+    @property
+    def block_size(self) -> int:
+        return len(self.diagonal) if len(self.diagonal) % BLOCK else BLOCK
+
+    @property
+    def pass_cost(self) -> float:
+        """Roughly how many multiplications a column adds to a pass over the blocks."""
+        return len(self.diagonal)
 
     def image(self, beta: Array) -> Array:
         """The image of β, computed afresh."""
@@ -37,17 +50,16 @@ class Operator:
         """`image` for a β that may be mostly zeros, without derivatives."""
         return self.image(beta)
 
-    def _added_up(self, beta: Array, padding: int, skips_zeros: bool) -> Array:
-        """The image, one coordinate at a time. It has `padding` more entries than β."""
+    def _added(self, image: Array, first: Array | int, changes: Array, skips_zeros: bool) -> Array:
+        """The image after the coefficients from `first` on grow by `changes`, one at a time."""
 
-        def add(j: Array, image: Array) -> Array:
-            return self.add(image, j, take(beta, j))
+        def add(i: Array, image: Array) -> Array:
+            return self.add(image, first + i, take(changes, i))
 
-        def is_zero(j: Array, image: Array) -> tuple[Array, Array]:
-            return take(beta, j) == 0, image
+        def is_zero(i: Array, image: Array) -> tuple[Array, Array]:
+            return take(changes, i) == 0, image
 
-        empty = jnp.zeros(len(beta) + padding, beta.dtype)
-        return in_turn(len(beta), add, empty, is_zero if skips_zeros else None)
+        return in_turn(len(changes), add, image, is_zero if skips_zeros else None)
 
     def product(self, image: Array) -> Array:
         """XᵀXβ."""
@@ -60,6 +72,22 @@ class Operator:
     def add(self, image: Array, j: Array, change: Array) -> Array:
         """The image after βⱼ grows by `change`."""
         raise NotImplementedError
+
+    def entries(self, image: Array, k: Array) -> Array:
+        """Block k of XᵀXβ."""
+        return take_block(image, k, self.block_size)
+
+    def row(self, j: Array) -> Array:
+        """Row j of XᵀX, within j's own block."""
+        raise NotImplementedError
+
+    def add_block(self, image: Array, k: Array, changes: Array) -> Array:
+        """The image after block k of β grows by `changes`, many of which may be zero."""
+        return self._added(image, k * self.block_size, changes, skips_zeros=True)
+
+    def block(self, k: Array) -> "Operator":
+        """Block k alone. Its image is that block of XᵀXβ, so the other blocks' terms stay in it."""
+        return _Block(self, k * self.block_size, take_block(self.diagonal, k, self.block_size))
 
     def energy(self, beta: Array, image: Array) -> Array:
         """‖Xβ‖²."""
@@ -107,8 +135,18 @@ class Operator:
 
 
 @pytree
+class _Block(Operator):
+    whole: Operator
+    first: Array  # the block's first column
+    diagonal: Array
+
+    def add(self, image: Array, j: Array, change: Array) -> Array:
+        return image + change * self.whole.row(self.first + j)
+
+
+@pytree
 class Gram(Operator):
-    """The matrix itself, perhaps in a lower precision than β. The image is XᵀXβ."""
+    """The matrix itself. The image is XᵀXβ."""
 
     matrix: Array  # (p, p)
     diagonal: Array
@@ -117,11 +155,13 @@ class Gram(Operator):
         return self.matrix @ beta
 
     def image_of_draw(self, beta: Array) -> Array:
-        # A product would first copy the whole matrix into β's precision.
-        return self.image(beta) if self.matrix.dtype == beta.dtype else self._added_up(beta, 0, skips_zeros=True)
+        return self._added(jnp.zeros_like(beta), 0, beta, skips_zeros=True)
 
     def add(self, image: Array, j: Array, change: Array) -> Array:
         return image + change * take(self.matrix, j)
+
+    def row(self, j: Array) -> Array:
+        return take_block(take(self.matrix, j), lax.div(j, jnp.asarray(self.block_size, j.dtype)), self.block_size)
 
 
 @pytree
@@ -133,53 +173,47 @@ class Banded(Operator):
     diagonal: Array
 
     def image(self, beta: Array) -> Array:
-        return self._added_up(beta, self.rows.shape[1], skips_zeros=False)
+        return self._added(jnp.zeros(len(beta) + self.rows.shape[1], beta.dtype), 0, beta, skips_zeros=False)
 
     def image_of_draw(self, beta: Array) -> Array:
-        return self._added_up(beta, self.rows.shape[1], skips_zeros=True)
+        return self._added(jnp.zeros(len(beta) + self.rows.shape[1], beta.dtype), 0, beta, skips_zeros=True)
 
     def add(self, image: Array, j: Array, change: Array) -> Array:
         start, row = take(self.starts, j), take(self.rows, j)
         window = lax.dynamic_slice_in_dim(image, start, len(row), allow_negative_indices=False)
         return lax.dynamic_update_slice_in_dim(image, window + change * row, start, 0, allow_negative_indices=False)
 
+    def row(self, j: Array) -> Array:
+        offsets = j // self.block_size * self.block_size + jnp.arange(self.block_size) - take(self.starts, j)
+        return take(self.rows, j).at[offsets].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
-@pytree
-class Columns(Operator):
-    """X itself, for when XᵀX would be larger or is not worth forming. The image is Xβ.
 
-    `blocks` holds the columns as (blocks, BLOCK, n), padded with zeros, and `grams` the Gram matrix of each block.
+class ColumnOperator(Operator):
+    """X itself, in some form, with the Gram matrix of each block. The image is Xβ.
+
+    A kind of it gives `entries`, `entry` and `add`. It holds columns of zeros up to a whole number of blocks.
     """
 
-    blocks: Array
-    grams: Array
-    diagonal: Array
+    SHARES_PASSES = True
+    grams: Array  # (columns, block_size): each column's row of its block's Gram matrix
+
+    @property
+    def block_size(self) -> int:
+        return self.grams.shape[1]
 
     def _split(self, vector: Array) -> Array:
-        """(p,) as (blocks, BLOCK), padded with zeros."""
-        return jnp.pad(vector, (0, -len(vector) % BLOCK)).reshape(-1, BLOCK)
+        """(p,) as (blocks, block_size), padded with zeros."""
+        return jnp.pad(vector, (0, len(self.grams) - len(vector))).reshape(-1, self.block_size)
 
-    def _narrow(self, vector: Array) -> Array:
-        """Products run in the precision of the columns, which may be lower than that of the sums."""
-        return vector.astype(self.blocks.dtype)
-
-    def _column(self, j: Array) -> Array:
-        return take(self.blocks.reshape(-1, self.blocks.shape[-1]), j)
-
-    def image(self, beta: Array) -> Array:
-        return jnp.tensordot(self._narrow(self._split(beta)), self.blocks).astype(beta.dtype)
+    def row(self, j: Array) -> Array:
+        return take(self.grams, j)
 
     def product(self, image: Array) -> Array:
-        return (self.blocks @ self._narrow(image)).ravel()[: len(self.diagonal)].astype(image.dtype)
-
-    def entry(self, image: Array, j: Array) -> Array:
-        return (self._column(j) @ self._narrow(image)).astype(image.dtype)
-
-    def add(self, image: Array, j: Array, change: Array) -> Array:
-        return image + change * self._column(j)
+        blocks = jnp.arange(len(self.grams) // self.block_size, dtype=jnp.int32)
+        return lax.map(lambda k: self.entries(image, k), blocks).ravel()[: len(self.diagonal)]
 
     def energy(self, beta: Array, image: Array) -> Array:
-        return image @ image
+        return jnp.sum(image * image)
 
     def sweep(
         self,
@@ -189,29 +223,58 @@ class Columns(Operator):
         backward: Array | bool = False,
         stays_zero: Update | None = None,
     ) -> Swept:
-        """Sweep each block on its own small Gram matrix, with two products by its columns."""
-        size, count = len(beta), len(self.blocks)
-        old, diagonals = self._split(beta), self._split(self.diagonal)
+        """Sweep each block on its own Gram matrix, between two products with its columns."""
+        size, old, diagonals = len(beta), self._split(beta), self._split(self.diagonal)
 
         def sweep_block(step: Array, state: Swept) -> Swept:
-            k = jnp.where(backward, count - 1 - step, step).astype(jnp.int32)
-            columns, before = take(self.blocks, k), take(old, k)
+            k = jnp.where(backward, len(old) - 1 - step, step).astype(jnp.int32)
+            first, before = k * self.block_size, take(old, k)
 
             def update_within(j: Array, others: Array) -> Array:
-                return jnp.where(k * BLOCK + j < size, update(k * BLOCK + j, others), 0)
+                return jnp.where(first + j < size, update(first + j, others), 0)
 
-            block = Gram(take(self.grams, k), take(diagonals, k))
-            products = (columns @ self._narrow(state.image)).astype(beta.dtype)
-            stays_zero_within = stays_zero and (lambda j, others: stays_zero(k * BLOCK + j, others))
-            after, _, others = block.sweep(update_within, before, products, backward, stays_zero_within)
-            return Swept(
-                put(state.beta, k, after),
-                state.image + self._narrow(after - before) @ columns,
-                put(state.others, k, others),
-            )
+            block = _Block(self, first, take(diagonals, k))
+            after, _, others = block.sweep(update_within, before, self.entries(state.image, k), backward)
+            image = self.add_block(state.image, k, after - before)
+            return Swept(put(state.beta, k, after), image, put(state.others, k, others))
 
-        new, image, others = lax.fori_loop(0, count, sweep_block, Swept(old, image, old))
+        new, image, others = lax.fori_loop(0, len(old), sweep_block, Swept(old, image, old))
         return Swept(new.ravel()[:size], image, others.ravel()[:size])
+
+
+@pytree
+class Columns(ColumnOperator):
+    """The columns as floating-point numbers, for when XᵀX would be larger or is not worth forming."""
+
+    columns: Array  # (columns, n)
+    grams: Array
+    diagonal: Array
+
+    @classmethod
+    def of(cls, X: Array, diagonal: Array, block_size: int = _NARROW_BLOCK) -> "Columns":
+        """From X, (n, p), on the host or traced."""
+        pad = X.__array_namespace__().pad
+        blocks = pad(X.T, ((0, -X.shape[1] % block_size), (0, 0))).reshape(-1, block_size, len(X))
+        return cls(blocks.reshape(-1, len(X)), (blocks @ blocks.swapaxes(1, 2)).reshape(-1, block_size), diagonal)
+
+    @property
+    def pass_cost(self) -> float:
+        return 2 * self.columns.shape[1]
+
+    def image(self, beta: Array) -> Array:
+        return self._split(beta).ravel() @ self.columns
+
+    def product(self, image: Array) -> Array:
+        return (self.columns @ image)[: len(self.diagonal)]
+
+    def entry(self, image: Array, j: Array) -> Array:
+        return take(self.columns, j) @ image
+
+    def entries(self, image: Array, k: Array) -> Array:
+        return jnp.sum(take_block(self.columns, k, self.block_size) * image, axis=1)
+
+    def add(self, image: Array, j: Array, change: Array) -> Array:
+        return image + change * take(self.columns, j)
 
 
 def is_wide(n: int, p: int) -> bool:
@@ -223,10 +286,7 @@ def operator_of(X: Array) -> Operator:
     """The smaller form of a design that may be traced."""
     n, p = X.shape
     diagonal = jnp.sum(X * X, axis=0)
-    if not is_wide(n, p):
-        return Gram(X.T @ X, diagonal)
-    blocks = jnp.pad(X.T, ((0, -p % BLOCK), (0, 0))).reshape(-1, BLOCK, n)
-    return Columns(blocks, jax.vmap(lambda block: block @ block.T)(blocks), diagonal)
+    return Columns.of(X, diagonal) if is_wide(n, p) else Gram(X.T @ X, diagonal)
 
 
 class Response(NamedTuple):

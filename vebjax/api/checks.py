@@ -1,12 +1,15 @@
 """Checks of the arguments that the fitting functions share."""
 
 import numbers
+import os
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from vebjax.io import validation as check
+from vebjax.io.files import require_writable
 from vebjax.methods.base import Options
 from vebjax.model.dense import GramDesign
 from vebjax.priors.base import Fixed, Prior
@@ -30,12 +33,21 @@ def checked_spec(prior: PriorLike, fixed: Fixed, bounds: Bounds, optimizer: Any,
     return jax.tree.map(lambda leaf: np.asarray(leaf, float), spec)
 
 
-def checked_options(sandwich: bool, seed: int, chains: int, max_sweeps: int | None, progress: bool | None) -> Options:
+def checked_options(
+    sandwich: bool,
+    seed: int,
+    chains: int,
+    max_sweeps: int | None,
+    progress: bool | None,
+    checkpoint: str | os.PathLike | None = None,
+) -> Options:
     limits = ("seed", seed, 0), ("chains", chains, 2), ("max_sweeps", max_sweeps or _FEWEST_SWEEPS, _FEWEST_SWEEPS)
     for name, value, least in limits:
         if not isinstance(value, numbers.Integral) or value < least:
             raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}")
-    return Options(bool(sandwich), int(seed), int(chains), max_sweeps, progress)
+    if checkpoint is not None:
+        require_writable(Path(checkpoint))
+    return Options(bool(sandwich), int(seed), int(chains), max_sweeps, progress, checkpoint)
 
 
 def checked_gram(name: str, values: Any) -> np.ndarray:

@@ -1,6 +1,7 @@
 """`fit` and `fit_gram`."""
 
 import math
+import os
 from typing import Any, Literal
 
 from vebjax.api.adaptation import FormSearch, exponent_odds
@@ -77,6 +78,7 @@ def fit(
     chains: int = 4,
     max_sweeps: int | None = None,
     progress: bool | None = None,
+    checkpoint: str | os.PathLike | None = None,
     dtype: Any = "float64",
 ) -> Fit:
     """Learn the distribution of the effects in y = Xβ + noise, and their posterior.
@@ -97,9 +99,11 @@ def fit(
         optimizer: an optax transformation to drive θ, in place of damped Newton.
         sandwich: standard errors that allow for a wrong prior family.
         seed, chains, max_sweeps, progress: for the methods that sample.
+        checkpoint: a folder in which a long run of the sampler saves its state. The same call then resumes from there.
         dtype: "float64" or "float32".
     """
-    methods, options = methods_for(method), checked_options(sandwich, seed, chains, max_sweeps, progress)
+    methods = methods_for(method)
+    options = checked_options(sandwich, seed, chains, max_sweeps, progress, checkpoint)
     with precision(dtype), serial_blas(math.prod(getattr(X, "shape", ())) <= _SMALL_DESIGN):
         prepared = from_rows(X, y, sigma2, intercept, covariates)
         return _fit_regression(prepared, methods, prior, standardize, fixed, bounds, optimizer, options)
@@ -123,6 +127,7 @@ def fit_gram(
     chains: int = 4,
     max_sweeps: int | None = None,
     progress: bool | None = None,
+    checkpoint: str | os.PathLike | None = None,
     dtype: Any = "float64",
 ) -> Fit:
     """`fit` from sufficient statistics. There is no intercept: centre X and y first, and pass n − 1 to match `fit`.
@@ -134,7 +139,8 @@ def fit_gram(
         n: the number of rows.
     The other arguments are those of `fit`.
     """
-    methods, options = methods_for(method), checked_options(sandwich, seed, chains, max_sweeps, progress)
+    methods = methods_for(method)
+    options = checked_options(sandwich, seed, chains, max_sweeps, progress, checkpoint)
     with precision(dtype):
         prepared = from_statistics(XtX, Xty, yty, n, sigma2)
         return _fit_regression(prepared, methods, prior, standardize, fixed, bounds, optimizer, options)

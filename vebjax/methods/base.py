@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import os
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -21,6 +22,7 @@ class Options(NamedTuple):
     chains: int = 4
     max_sweeps: int | None = None
     progress: bool | None = None  # None shows it on a terminal or in a notebook, once a run has lasted a while
+    checkpoint: str | os.PathLike | None = None  # a folder in which a long run saves its state, and finds it again
 
 
 class Objection(NamedTuple):

@@ -62,6 +62,11 @@ def rows(tree: Tree, index: Any) -> Tree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def joined(trees: list[Tree]) -> Tree:
+    """Trees of NumPy arrays, end to end. A single one is not copied."""
+    return trees[0] if len(trees) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *trees)
+
+
 def divide(top: Numeric, bottom: Numeric) -> Array:
     """top / bottom, or 0 with a zero gradient where bottom is not positive."""
     return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), 0)

@@ -14,6 +14,7 @@ import pandas as pd
 from vebjax.api.checks import PriorLike, checked_spec
 from vebjax.api.driver import drive
 from vebjax.io import validation as check
+from vebjax.io.checkpoints import fingerprint
 from vebjax.io.progress import progress_bar
 from vebjax.methods.base import Method, Options
 from vebjax.methods.registry import MethodLike, methods_for
@@ -25,7 +26,7 @@ from vebjax.priors.spec import Bounds, PriorSpec
 from vebjax.results.fit import Fit
 from vebjax.results.layout import Layout
 from vebjax.results.report import entry_labels
-from vebjax.simulate.bookkeeping import Columns, fingerprint, remembered, stopwatch
+from vebjax.simulate.bookkeeping import Columns, remembered, stopwatch
 from vebjax.simulate.designs import Matrix, as_design
 from vebjax.simulate.replications import as_fitted_design, design_factor, draw
 

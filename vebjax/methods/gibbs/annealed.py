@@ -1,10 +1,16 @@
-"""A sweep that also moves θ.
+"""Steps of θ, made during a pass.
 
 Drawing θ given β would crawl, since p coefficients pin θ down far more tightly than the data do. So θ′ is proposed
-first, and the sweep hands the coordinates to the new prior one at a time, each with its own value summed out. This is
-an annealed importance step, accepted with odds exp Σᵢ (F(θ′; tᵢ, dᵢ) − F(θ; tᵢ, dᵢ)). Its reverse visits the
-coordinates backwards, so the direction is drawn at random. On an orthogonal design it sums β out entirely.
+first, and each block's sweeps lead it there by equal stages. A sweep hands the coordinates to the next prior one at a
+time, each with its own value summed out. This is an annealed importance step (Neal 2001), accepted with odds
+exp Σ (F(θₛ; tⱼ, dⱼ) − F(θₛ₋₁; tⱼ, dⱼ)) over all draws. Its reverse visits the coordinates backwards, so the direction
+is drawn at random. On an orthogonal design it sums β out entirely.
+
+With many small effects the data hardly tell their number from their size, and the non-zero share must travel far
+along that ridge. So its steps are lengthened, and keep their direction until one is refused (Gustafson 1998).
 """
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +18,28 @@ import numpy as np
 from jax import lax
 
 from vebjax.estimation.hyperprior import Hyperprior
-from vebjax.estimation.likelihood import Fields, log_norms, objective
-from vebjax.methods.gibbs.randoms import SweepRandoms
+from vebjax.estimation.likelihood import Fields, log_norms
+from vebjax.methods.gibbs.randoms import MoveRandoms
 from vebjax.methods.gibbs.state import Chain
-from vebjax.methods.gibbs.sweep import sweep
+from vebjax.methods.gibbs.sweep import Passed
 from vebjax.model.operators import Operator, Response
 from vebjax.numerics.arrays import Array, choose
 from vebjax.numerics.linalg import eliminate, small_cholesky
 from vebjax.numerics.pytrees import traced_once
 
-SCORING_SWEEPS = 24  # at the start of warm-up, which take a scoring step towards the bulk of θ's posterior
+SCORING_PASSES = 24  # at the start of warm-up, which take a scoring step towards the bulk of θ's posterior
 _OVER_RELAXATION = 1.5  # of that step, since β lags behind θ
-_PLAIN_PERIOD = 10  # one sweep in so many leaves θ alone, so that β keeps moving even where proposals fail
+_PLAIN_PERIOD = 10  # one pass in so many leaves θ alone, so that β keeps moving even where proposals fail
 _STEP_LENGTH = 1.7  # over √k, in SDs under the metric; each step is stretched by a random factor from ½ to 1.35
 _HYPERPRIOR_INFORMATION = 0.2  # for each coordinate, which keeps steps finite where the likelihood is flat
 _GROUPS, _LARGEST_GROUP = 128, 16  # the metric is measured on two coordinates from each of at least so many groups
+
+
+class Proposal(NamedTuple):
+    step: Array  # of z
+    length: Array  # in SDs under the metric; 0 in a pass that leaves θ alone
+    metric: Array
+    log_density: Array  # of the step, up to a constant
 
 
 def _scores(hyper: Hyperprior, z: Array, index: Array, fields: Fields) -> Array:
@@ -82,36 +95,73 @@ def _scoring_step(
     return _moved_to(hyper, chain, hyper.clip(chain.z + stride / excess))
 
 
-def sweep_and_move(
-    hyper: Hyperprior, design: Operator, response: Response, chain: Chain, randoms: SweepRandoms, iteration: Array
-) -> Chain:
-    """One Metropolis–Hastings step on (β, θ), or early in warm-up a plain sweep and a scoring step."""
-    is_scoring = iteration < SCORING_SWEEPS
-    is_plain = is_scoring | (iteration % _PLAIN_PERIOD == 0)
+def _stretched(hyper: Hyperprior, metric: Array, step: Array, factor: Array) -> Array:
+    """The step with the share's part multiplied by `factor`, and the other coordinates following along the ridge."""
+    if (share := hyper.spec.sparsity_index) is None:
+        return step
+    ridge, _ = eliminate(metric, jnp.zeros_like(step).at[share].set(1))
+    return step + (factor - 1) * step[share] * ridge / ridge[share]
 
+
+def _log_density(root: Array, step: Array, length: Array) -> Array:
+    square = jnp.sum(jnp.sum(step[:, None] * root, axis=0) ** 2) / length**2
+    return jnp.log(jnp.diagonal(root)).sum() - square / 2
+
+
+def propose(
+    hyper: Hyperprior, design: Operator, response: Response, chain: Chain, randoms: MoveRandoms, iteration: Array
+) -> Proposal:
+    is_plain = (iteration < SCORING_PASSES) | (iteration % _PLAIN_PERIOD == 0)
     length = jnp.where(is_plain, 0, _STEP_LENGTH / len(chain.z) ** 0.5 * jnp.exp(randoms.stretch - 0.7))
     metric = _metric(hyper, design, response, chain)
     root = small_cholesky(metric)
-    step, _ = eliminate(metric, root @ randoms.step * length)
-    moved = _moved_to(hyper, chain, chain.z + step)
-    old_prior, new_prior = hyper.decode(chain.z).for_sampling(), hyper.decode(moved.z).for_sampling()
+    step, _ = eliminate(metric, jnp.sum(root * randoms.step, axis=1) * length)
+    if (share := hyper.spec.sparsity_index) is not None:
+        step = jnp.where(step[share] * chain.heading < 0, -step, step)
+    return Proposal(
+        _stretched(hyper, metric, step, abs(chain.heading)), length, metric, _log_density(root, step, length)
+    )
 
-    # A σ that is part of θ changes before a forward sweep, and so after a backward one.
-    during = chain._replace(sigma2=jnp.where(randoms.backward, chain.sigma2, moved.sigma2))
-    swept, fields = sweep(design, response, new_prior, during, randoms)
-    proposed = swept._replace(sigma2=moved.sigma2, z=moved.z)
 
-    log_odds = objective(new_prior, fields) - objective(old_prior, fields)
-    log_odds += hyper.log_density(moved.z) - hyper.log_density(chain.z)
+def path_of(hyper: Hyperprior, chain: Chain, proposal: Proposal, stages: int) -> dict[str, Array]:
+    """The free parameters at the start, and after each stage."""
+    points = chain.z + jnp.linspace(0, 1, stages + 1, dtype=chain.z.dtype)[:, None] * proposal.step
+    parameters = jax.vmap(lambda z: hyper.decode(z).parameters())(points)
+    return {name: parameters[name] for name in hyper.spec.free}
+
+
+def noise_during(hyper: Hyperprior, chain: Chain, proposal: Proposal, backward: Array) -> Array:
+    """A σ that is part of θ changes before a forward pass, and so after a backward one."""
+    return jnp.where(backward, chain.sigma2, _moved_to(hyper, chain, chain.z + proposal.step).sigma2)
+
+
+def settle(
+    hyper: Hyperprior,
+    design: Operator,
+    response: Response,
+    chain: Chain,
+    proposal: Proposal,
+    passed: Passed,
+    randoms: MoveRandoms,
+    backward: Array,
+    iteration: Array,
+) -> Chain:
+    """The Metropolis–Hastings test of a pass, or early in warm-up a scoring step."""
+    proposed = _moved_to(hyper, chain._replace(beta=passed.beta, image=passed.image), chain.z + proposal.step)
+    log_odds = passed.log_ratio + hyper.log_density(proposed.z) - hyper.log_density(chain.z)
     if hyper.holds_noise:
-        residual = response._replace(yty=choose(randoms.backward, proposed, chain).residual_square(design, response))
-        log_odds += residual.null_log_likelihood(moved.sigma2) - residual.null_log_likelihood(chain.sigma2)
+        residual = response._replace(yty=choose(backward, proposed, chain).residual_square(design, response))
+        log_odds += residual.null_log_likelihood(proposed.sigma2) - residual.null_log_likelihood(chain.sigma2)
     # The metric differs at the two ends, so the proposal is not symmetric.
-    root_back = small_cholesky(_metric(hyper, design, response, proposed))
-    square_back = jnp.sum(jnp.sum(step[:, None] * root_back, axis=0) ** 2) / length**2
-    log_odds += jnp.log(jnp.diagonal(root_back) / jnp.diagonal(root)).sum()
-    log_odds += (jnp.sum(randoms.step**2) - square_back) / 2
+    metric_back = _metric(hyper, design, response, proposed)
+    step_back = _stretched(hyper, metric_back, proposal.step, 1 / abs(chain.heading))
+    log_odds += _log_density(small_cholesky(metric_back), step_back, proposal.length) - proposal.log_density
 
-    is_accepted = is_plain | ((randoms.log_uniform < log_odds) & jnp.isfinite(log_odds))
-    chain = choose(is_accepted, proposed, chain)
-    return lax.cond(is_scoring, lambda: _scoring_step(hyper, design, response, chain, fields, metric), lambda: chain)
+    is_accepted = (proposal.length == 0) | ((randoms.log_uniform < log_odds) & jnp.isfinite(log_odds))
+    chain = choose(is_accepted, proposed, chain._replace(heading=-chain.heading))
+
+    def score() -> Chain:
+        fields = Fields.of(passed.t, design.diagonal / chain.sigma2)
+        return _scoring_step(hyper, design, response, chain, fields, proposal.metric)
+
+    return lax.cond(iteration < SCORING_PASSES, score, lambda: chain)

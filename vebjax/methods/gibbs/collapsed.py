@@ -124,4 +124,4 @@ def collapsed_move(
     beta = point.means + jnp.sqrt(point.variances) * for_effects
     residual = y - factor @ beta - jnp.sqrt(point.sigma2) * for_errors
     beta += point.variances * (cho_solve((point.cholesky, True), residual) @ factor)
-    return Chain(beta, design.image_of_draw(beta), point.sigma2, point.z)
+    return Chain(beta, point.sigma2, point.z, chain.heading, design.image_of_draw(beta))

@@ -26,6 +26,7 @@ class Mixing(NamedTuple):
     effective_size: np.ndarray
     has_mixed: np.ndarray
     is_split: np.ndarray  # whether it is R-hat that falls short
+    shortfall: np.ndarray  # the largest ratio of a goal for effective size to what has been reached
 
 
 def mixing(theta: np.ndarray, record: Any) -> Mixing:
@@ -41,7 +42,8 @@ def mixing(theta: np.ndarray, record: Any) -> Mixing:
     most, least = np.transpose([_FOR_FIT] * fit.shape[-1] + [_FOR_THETA] * theta.shape[-1])
     is_split = ~np.all(r_hat <= most, axis=1)
     smallest = np.where(varies.any(axis=1), size.min(axis=1), fit[0, ..., 0].size)
-    return Mixing(r_hat.max(axis=1), smallest, ~is_split & np.all(size >= least, axis=1), is_split)
+    shortfall = np.max(least / np.fmax(size, 1), axis=1)
+    return Mixing(r_hat.max(axis=1), smallest, ~is_split & (shortfall <= 1), is_split, shortfall)
 
 
 def _fitted_values_agree(record: Any, design: Design) -> bool:

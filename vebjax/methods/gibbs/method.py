@@ -4,10 +4,7 @@ Each βⱼ is drawn from the prior tilted by what the other coefficients leave o
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from vebjax.estimation.hyperprior import Hyperprior
@@ -16,11 +13,11 @@ from vebjax.io.validation import require_memory
 from vebjax.methods.base import Method, Options
 from vebjax.methods.gibbs.chains import Chains, Lengths
 from vebjax.methods.gibbs.collapsed import is_normal_mixture
-from vebjax.methods.gibbs.state import SamplerDesign
+from vebjax.methods.gibbs.dispatch import Dispatcher
 from vebjax.methods.gibbs.summaries import sampled_posterior
 from vebjax.model.regression import Regression
-from vebjax.numerics.arrays import as_inputs
-from vebjax.numerics.devices import chunk_size, host, serial_blas
+from vebjax.numerics.arrays import as_inputs, joined
+from vebjax.numerics.devices import chunk_size, serial_blas
 from vebjax.posterior.sampled import SampledPosterior
 from vebjax.priors.spec import PriorSpec
 
@@ -35,22 +32,26 @@ _FEW_COLUMNS = 64  # likewise for collinear columns
 _ILL_CONDITIONED = 1000  # a chain forgets its start in about this many sweeps, which is as long as a small run lasts
 
 # Sweeps of a small problem cost next to nothing, so lengths are budgets of coordinate updates, within limits.
-_WARM_UP_UPDATES, _WARM_UP_LIMITS = 2**15, (64, 512)
-_LEAST_UPDATES = 12_500
-_MOST_UPDATES, _SWEEP_LIMITS = 2.4e7, (1500, 400_000)
+_WARM_UP_UPDATES, _WARM_UP_LIMITS = 2**15, (40, 512)
+_LEAST_UPDATES, _LEAST_LIMITS = 25_000, (64, 1024)
+_MOST_UPDATES, _PASS_LIMITS = 2.4e7, (2000, 400_000)
+_SWEEPS_A_DRAW = 2  # at least, since successive sweeps are much alike
+_CAPACITY = 3  # times the least number of draws, that are held before every other one is dropped
+_RECORDED, _LEAST_CAPACITY = 2**25, 96  # numbers that one chain records, but never so few draws that tests must fail
 _STORED = 2**26  # numbers kept as draws, over all responses
 _FEWEST_KEPT = 100  # draws of each response, however many there are
-_WORKING = 2**24  # numbers held by the chains that run together
+_WORKING = 2**28  # bytes recorded by the chains that run together
 
 
-def _lengths(problem: Regression, hyper: Hyperprior, options: Options) -> Lengths:
-    p = problem.design.p
-    warm_up = np.clip(_WARM_UP_UPDATES // p, *_WARM_UP_LIMITS)
-    least = 2 * np.clip(_LEAST_UPDATES // p, 64 if p <= 5000 else 32, 512)
+def _lengths(problem: Regression, dispatcher: Dispatcher, options: Options) -> Lengths:
+    p, sweeps = problem.design.p, dispatcher.sweeps
+    warm_up = int(np.clip(_WARM_UP_UPDATES // (p * sweeps), *_WARM_UP_LIMITS))
+    least = int(np.clip(_LEAST_UPDATES // p, *_LEAST_LIMITS))
+    capacity = 2 * int(min(_CAPACITY * least, max(_RECORDED // p, _LEAST_CAPACITY)) // 2)
     # With few rows or blocks of LD an update is cheap, and θ is at its least determined.
-    is_cheap = (problem.n <= _FEW_ROWS and not hyper.holds_noise) or problem.design.HAS_CHEAP_UPDATES
-    most = options.max_sweeps or int(np.clip(_MOST_UPDATES * (3 if is_cheap else 1) / p, *_SWEEP_LIMITS))
-    return Lengths(int(min(warm_up, most // 2)), int(least), most)
+    is_cheap = (problem.n <= _FEW_ROWS and not dispatcher.hyper.holds_noise) or problem.design.HAS_CHEAP_UPDATES
+    most = options.max_sweeps or int(np.clip(_MOST_UPDATES * (3 if is_cheap else 1) / p, *_PASS_LIMITS))
+    return Lengths(min(warm_up, most // 2), -(-_SWEEPS_A_DRAW // sweeps), least, capacity, most)
 
 
 def _collapses(problem: Regression, hyper: Hyperprior) -> bool:
@@ -61,19 +62,6 @@ def _collapses(problem: Regression, hyper: Hyperprior) -> bool:
     else:
         crawls = design.p <= _FEW_COLUMNS and design.condition_number > _ILL_CONDITIONED
     return crawls and hyper.walks and is_normal_mixture(hyper.spec.prior)
-
-
-def _on_device(problem: Regression, hyper: Hyperprior) -> Callable[[bool], SamplerDesign]:
-    """The design rounded, and exactly only if a chain comes to need that."""
-    design = problem.design
-    factor = as_inputs(design.factor(problem.n))[0] if _collapses(problem, hyper) else None
-    rounded = jax.device_put(SamplerDesign(design.rounded_operator(), design.neighbours, factor), host())
-
-    @functools.cache
-    def design_in(is_exact: bool) -> SamplerDesign:
-        return rounded._replace(operator=jax.device_put(design.operator(), host())) if is_exact else rounded
-
-    return design_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,14 +79,15 @@ class Gibbs(Method[Regression]):
 
     def run(self, problem: Regression, spec: PriorSpec, options: Options) -> SampledPosterior:
         hyper = self._hyperprior(problem, spec)
-        count, p, lengths = len(problem), problem.design.p, _lengths(problem, hyper, options)
+        factor = problem.design.factor(problem.n) if _collapses(problem, hyper) else None
+        dispatcher = Dispatcher(problem.design, factor, hyper, options.seed)
+        count, p, lengths = len(problem), problem.design.p, _lengths(problem, dispatcher, options)
         kept = int(np.clip(_STORED // (count * p), _FEWEST_KEPT, lengths.least * options.chains))
-        working = 8 * lengths.least * options.chains * p
-        require_memory(4 * count * kept * p + working, f"the draws of {count} responses on {p} columns")
+        working = 4 * lengths.capacity * options.chains * p
+        require_memory((8 * count * kept * p + working) // 8, f"the draws of {count} responses on {p} columns")
 
-        design_in, together, outcomes = _on_device(problem, hyper), max(chunk_size(_WORKING) // working, 1), []
-        with progress_bar(options.progress, desc="gibbs", unit=" sweeps") as bar, serial_blas():
+        together, outcomes = max(chunk_size(_WORKING) // working, 1), []
+        with progress_bar(options.progress, desc="gibbs", unit=" passes") as bar, serial_blas():
             for first in range(0, count, together):
-                chains = Chains(problem[first : first + together], design_in, hyper, options, lengths)
-                outcomes += chains.run(kept, bar)
-        return sampled_posterior(problem, spec, options, jax.tree.map(lambda *each: np.stack(each), *outcomes))
+                outcomes.append(Chains(problem[first : first + together], dispatcher, options, lengths).run(kept, bar))
+        return sampled_posterior(problem, spec, options, joined(outcomes))

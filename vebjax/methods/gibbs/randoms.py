@@ -1,23 +1,64 @@
-"""The random numbers of one iteration of the sampler, all from a single call of the cipher."""
+"""The sampler's random numbers. Each is a cipher's output for its own place, so none depends on how work is split."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.random import threefry_2x32
 
 from vebjax.numerics.arrays import Array
 
+# Where each use's counters begin. Sweeps come last, since they need the most.
+_FOR_MOVES, _FOR_SWAPS, _FOR_SWEEPS = 0, 2**16, 2**28
 
-class SweepRandoms(NamedTuple):
-    uniform: Array  # with `normal`, a coefficient's draw
-    normal: Array
-    swap: Array
+
+class MoveRandoms(NamedTuple):
     step: Array  # standard normals, for θ
     stretch: Array  # uniform, for the length of that step
     log_uniform: Array
-    backward: Array
     chi_square: Array  # NaN, rarely and regardless of the chain's state, where there is none this time
+
+
+class Stream(NamedTuple):
+    """The numbers of one chain in one iteration. 32 bits each are ample, at a sixth of the usual cost."""
+
+    seed: Array  # two 32-bit words
+    iteration: Array
+
+    def _bits(self, first: Array | int, count: int) -> Array:
+        """(2, count), since the cipher takes pairs."""
+        key = self.seed[0], self.seed[1] + self.iteration.astype(jnp.uint32)
+        counters = jnp.asarray(first, jnp.uint32) + jnp.arange(2 * count, dtype=jnp.uint32)
+        return threefry_2x32(key, counters).reshape(2, count)
+
+    def for_sweep(self, number: Array, size: int, dtype: np.dtype) -> tuple[Array, Array]:
+        """A uniform and a normal for each coefficient of the iteration's `number`-th sweep of a block."""
+        first, second = self._bits(_FOR_SWEEPS + 2 * size * number.astype(jnp.uint32), size)
+        return _uniform(first, dtype), _normal(second, dtype)
+
+    def for_swaps(self, number: Array, size: int, dtype: np.dtype) -> Array:
+        """A uniform for each of an even number of coefficients, in the iteration's `number`-th round of swaps."""
+        return _uniform(self._bits(_FOR_SWAPS + size * number.astype(jnp.uint32), size // 2).ravel(), dtype)
+
+    def for_moves(self, size: int, freedom: Array) -> MoveRandoms:
+        """For `size` coordinates of θ, and a chi-square with those degrees of freedom."""
+        first, second = self._bits(_FOR_MOVES, size + 3)
+        uniform, normal = _uniform(first, freedom.dtype), _normal(second, freedom.dtype)
+        chi_square = _chi_square(freedom, uniform[2], normal[-1])
+        return MoveRandoms(normal[:size], uniform[0], jnp.log(uniform[1]), chi_square)
+
+    def coin(self) -> Array:
+        return self._bits(_FOR_MOVES, 1)[0, 0] % 2 == 1
+
+
+def _uniform(bits: Array, dtype: np.dtype) -> Array:
+    spare_bits = max(32 - jnp.finfo(dtype).nmant, 1)  # which would round it up to 1, or make the integer negative
+    return ((bits >> spare_bits).astype(jnp.int32).astype(dtype) + 0.5) * 2.0 ** (spare_bits - 32)
+
+
+def _normal(bits: Array, dtype: np.dtype) -> Array:
+    return (2**0.5 * lax.erf_inv(2 * _uniform(bits, np.dtype(np.float32)) - 1)).astype(dtype)
 
 
 def _chi_square(freedom: Array, uniform: Array, normal: Array) -> Array:
@@ -26,24 +67,3 @@ def _chi_square(freedom: Array, uniform: Array, normal: Array) -> Array:
     cube = (1 + normal * lax.rsqrt(9 * shape)) ** 3
     accepted = jnp.log(uniform) < normal**2 / 2 + shape * (1 - cube + jnp.log(cube))
     return jnp.where(accepted, 2 * shape * cube, jnp.nan)
-
-
-def draw_randoms(seed: Array, iteration: Array, p: int, size: int, freedom: Array) -> SweepRandoms:
-    """For p coefficients and `size` coordinates of θ. 32 bits a number are ample, at a sixth of the usual cost."""
-    key = seed[0], seed[1] + iteration.astype(jnp.uint32)
-    width, dtype = (p + size + 3) // 2 * 2, freedom.dtype  # even, as the cipher takes pairs
-    bits = threefry_2x32(key, jnp.arange(3 * width, dtype=jnp.uint32)).reshape(3, width)
-    spare_bits = max(32 - jnp.finfo(dtype).nmant, 0)  # which would round a uniform up to 1
-    uniform, swap = ((bits[:2] >> spare_bits).astype(dtype) + 0.5) * 2.0 ** (spare_bits - 32)
-    signed_uniform = ((bits[2] >> 9).astype(jnp.float32) + 0.5) * 2.0**-22 - 1
-    normal = (2**0.5 * lax.erf_inv(signed_uniform)).astype(dtype)
-    return SweepRandoms(
-        uniform=uniform[:p],
-        normal=normal[:p],
-        swap=swap[:p],
-        step=normal[p : p + size],
-        stretch=uniform[-2],
-        log_uniform=jnp.log(swap[-1]),
-        backward=swap[-2] < 0.5,
-        chi_square=_chi_square(freedom, uniform[-1], normal[-1]),
-    )

@@ -1,5 +1,6 @@
 """From a sampler's draws to its posterior. `draws` is a `Snapshot` of NumPy arrays, (problems, draws, ...)."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from vebjax.posterior.uncertainty import Estimates, widened
 from vebjax.priors.spec import PriorSpec
 
 _SANDWICH_DRAWS = 16  # of the fields, over which the sandwich's median is taken
+_PRODUCT_ENTRIES = 2**24  # of β, multiplied by XᵀX at once
 _STRAYING = 3  # times the Monte Carlo variance of the draws' mean, by which averaged tilts may differ from it
 
 
@@ -70,20 +72,31 @@ def _loadings(beta: np.ndarray, theta: np.ndarray) -> np.ndarray:
     return (basis * (values[:, None] > 1e-6)).swapaxes(1, 2) @ beta / np.sqrt(beta.shape[1])
 
 
-def _sandwich_ratio(spec: PriorSpec, parameters: dict, draws: Any, design: Design) -> np.ndarray:
+def _sandwich_ratio(spec: PriorSpec, parameters: dict, draws: Any, t: np.ndarray, design: Design) -> np.ndarray:
     count = draws.sigma2.shape[1]
     ratios = [
-        Estimates(spec, parameters, draws.t[:, s], design.diagonal / draws.sigma2[:, s, None]).sandwich_ratio()
+        Estimates(spec, parameters, t[:, s], design.diagonal / draws.sigma2[:, s, None]).sandwich_ratio()
         for s in range(0, count, count // _SANDWICH_DRAWS)
     ]
     return np.median(ratios, axis=0)
 
 
-def _share_explained(problem: Regression, draws: Any) -> np.ndarray:
+def _fields(problem: Regression, draws: Any) -> np.ndarray:
+    """Each coefficient's field in each draw, given the others."""
+    design, t = problem.design, np.empty_like(draws.beta)
+    step = max(_PRODUCT_ENTRIES // design.p, 1)
+    for r, first in itertools.product(range(len(t)), range(0, t.shape[1], step)):
+        place = np.s_[r, first : first + step]
+        others = design.times(draws.beta[place]) - design.diagonal * draws.beta[place]
+        t[place] = (problem.xty[r] - others) / draws.sigma2[place][:, None]
+    return t
+
+
+def _share_explained(problem: Regression, draws: Any, t: np.ndarray) -> np.ndarray:
     shares = []
     for r, beta in enumerate(draws.beta):
         # Each draw's fields hold XᵀXβ, which saves a product with the design.
-        product = problem.xty[r] - draws.t[r] * draws.sigma2[r, :, None] + problem.design.diagonal * beta
+        product = problem.xty[r] - t[r] * draws.sigma2[r, :, None] + problem.design.diagonal * beta
         shares.append(problem.share_explained(r, beta * product, beta))
     return np.stack(shares)
 
@@ -91,7 +104,8 @@ def _share_explained(problem: Regression, draws: Any) -> np.ndarray:
 def sampled_posterior(problem: Regression, spec: PriorSpec, options: Options, outcome: Outcome) -> SampledPosterior:
     draws, design = outcome.draws, problem.design
     theta, parameters = _theta_draws(spec, draws), _estimates(spec, draws)
-    laws = Marginals(draws.parameters, draws.t, np.broadcast_to(design.diagonal, problem.xty.shape), 1 / draws.sigma2)
+    diagonals = np.broadcast_to(design.diagonal, problem.xty.shape)
+    laws = Lazy(lambda: Marginals(draws.parameters, _fields(problem, draws), diagonals, 1 / draws.sigma2))
     has_twins = not spec.prior.coefficients and (design.twins != np.arange(design.p)).any()
     twins = design.twins if has_twins else None
 
@@ -99,11 +113,11 @@ def sampled_posterior(problem: Regression, spec: PriorSpec, options: Options, ou
         centred = theta - theta.mean(axis=1, keepdims=True)
         sampled = centred.swapaxes(1, 2) @ centred / theta.shape[1]
         if options.sandwich and spec.free:
-            return widened(sampled, _sandwich_ratio(spec, parameters, draws, design))
+            return widened(sampled, _sandwich_ratio(spec, parameters, draws, laws.value.t, design))
         return sampled
 
     def signs() -> tuple[np.ndarray, np.ndarray]:
-        below, above = run_batch(marginals.signs, (spec.prior,), (laws,))
+        below, above = run_batch(marginals.signs, (spec.prior,), (laws.value,))
         return _pooled(below, twins), _pooled(above, twins)
 
     # Noisy LD can fake effects that show only jointly.
@@ -116,12 +130,14 @@ def sampled_posterior(problem: Regression, spec: PriorSpec, options: Options, ou
         steps=outcome.steps,
         log_likelihood=None,
         has_signal=has_any_signal(spec, problem, energies),
-        marginals=Lazy.of(laws),
-        moments=Lazy(lambda: _moments(run_batch(marginals.moments, (spec.prior,), (laws,)), draws, design, twins)),
+        marginals=laws,
+        moments=Lazy(
+            lambda: _moments(run_batch(marginals.moments, (spec.prior,), (laws.value,)), draws, design, twins)
+        ),
         signs=Lazy(signs),
         covariance=Lazy(covariance),
         loadings=Lazy(lambda: _loadings(draws.beta, theta)),
-        explained=Lazy(lambda: _share_explained(problem, draws)),
+        explained=Lazy(lambda: _share_explained(problem, draws, laws.value.t)),
         beta_draws=draws.beta,
         theta_draws=theta,
         sigma2_draws=draws.sigma2,

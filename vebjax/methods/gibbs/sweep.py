@@ -1,41 +1,153 @@
-"""A sweep of single-site draws: βⱼ from the prior tilted by tⱼ = xⱼᵀ(y − X₋ⱼβ₋ⱼ)/σ² and dⱼ = ‖xⱼ‖²/σ²."""
+"""A pass over the design, in which each block of columns is swept several times.
+
+A sweep draws each βⱼ from the prior tilted by tⱼ = xⱼᵀ(y − X₋ⱼβ₋ⱼ)/σ² and dⱼ = ‖xⱼ‖²/σ². Within a block that needs only
+the block's Gram matrix, so further sweeps cost little beside reading its columns. They pay, because it is between
+neighbouring columns that effects move slowly.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from vebjax.estimation.likelihood import Fields
-from vebjax.laws.gaussian import Zero
-from vebjax.methods.gibbs.randoms import SweepRandoms
-from vebjax.methods.gibbs.state import Chain
-from vebjax.model.operators import Operator, Response
+from vebjax.estimation.likelihood import Fields, log_norms
+from vebjax.laws.draws import has_spike, plan_draw
+from vebjax.methods.gibbs.randoms import Stream
+from vebjax.methods.gibbs.state import SamplerDesign
+from vebjax.model.operators import Operator, Swept
 from vebjax.numerics.arrays import Array, take
 from vebjax.priors.base import Prior
 
+_SWEEP_COST = (
+    128  # multiplications of a pass that take as long as a coordinate's draw, for each number that a tilt holds
+)
+_SWEEP_LIMITS = 2, 16
 
-def sweep(
-    design: Operator, response: Response, prior: Prior, chain: Chain, randoms: SweepRandoms
-) -> tuple[Chain, Fields]:
-    """Draw each coefficient given the rest. Returns the fields that the draws were made under too."""
-    law_of, precision = prior.laws(), 1 / chain.sigma2
-    d = design.diagonal * precision
 
-    def field(j: Array, others: Array) -> Array:
-        return (take(response.xty, j) - others) * precision
+class Conditions(NamedTuple):
+    """What one chain's sweeps are made under."""
 
-    def update(j: Array, others: Array) -> Array:
-        _, tilted = law_of(j).tilt(field(j, others), take(d, j))
-        return tilted.draw(take(randoms.uniform, j), take(randoms.normal, j))
+    path: dict[str, Array]  # parameters of the prior before a block's first sweep, and in each; none if it is constant
+    parameters: dict[str, Array]
+    sigma2: Array
+    stream: Stream
 
-    def bound(j: Array, uniform: Array, d: Array) -> Array:
-        return law_of(j).first_part_bound(uniform, d)
+    def prior_in(self, family: Prior, sweep: Array) -> Prior:
+        moving = {name: take(values, sweep) for name, values in self.path.items()}
+        return family.replace(**self.parameters | moving).for_sampling()
 
-    def stays_zero(j: Array, others: Array) -> Array:
-        return field(j, others) ** 2 < take(bounds, j)
 
-    # With the random numbers known beforehand, one comparison shows that most zeros will stay zero.
-    if has_spike := isinstance(law_of(jnp.zeros((), int)).components[0], Zero):
-        bounds = jax.vmap(bound)(jnp.arange(len(d)), randoms.uniform, d)
-        bounds = jnp.where(chain.beta == 0, bounds, 0)
-    swept = design.sweep(update, chain.beta, chain.image, randoms.backward, stays_zero if has_spike else None)
-    fields = Fields.of((response.xty - swept.others) * precision, d)
-    return chain._replace(beta=swept.beta, image=swept.image), fields
+class Passed(NamedTuple):
+    beta: Array
+    image: Array
+    t: Array  # the fields of the last sweep
+    log_ratio: Array  # over all draws, the sum of F under the prior then in force, less F under the one before
+
+
+def sweeps_a_pass(design: Operator, prior: Prior) -> int:
+    """So many that they take about as long as the pass itself."""
+    least, most = _SWEEP_LIMITS
+    return min(max(round(design.pass_cost / (_SWEEP_COST * prior.for_sampling().cost)), least), most)
+
+
+def each_chain(design: Operator, function: Callable, *arguments: Any) -> Any:
+    """Call a function of one chain. Arguments have an axis of chains first, if the design's passes are shared."""
+    return lax.map(lambda own: function(*own), arguments) if design.SHARES_PASSES else function(*arguments)
+
+
+def _sweep(
+    block: Operator,
+    columns: Array,
+    is_real: Array,
+    xty: Array,
+    prior: Prior,
+    precision: Array,
+    randoms: tuple[Array, Array],
+    backward: Array,
+    start: Swept,
+) -> Swept:
+    """Draw each coefficient of a block given the rest. `columns` holds their numbers in the whole design."""
+    law_of = prior.laws()
+    plans = jax.vmap(lambda j, *own: plan_draw(law_of(j), *own))(columns, block.diagonal * precision, *randoms)
+
+    def plan_and_field(i: Array, others: Array) -> tuple[Any, Array]:
+        return jax.tree.map(lambda entries: take(entries, i), plans), (take(xty, i) - others) * precision
+
+    def update(i: Array, others: Array) -> Array:
+        plan, t = plan_and_field(i, others)
+        return jnp.where(take(is_real, i), plan.draw(law_of(take(columns, i)), t), 0)
+
+    def stays_zero(i: Array, others: Array) -> Array:
+        plan, t = plan_and_field(i, others)
+        return (take(start.beta, i) == 0) & (plan.is_surely_zero(t) | ~take(is_real, i))
+
+    can_skip = has_spike(law_of(columns[0]))
+    return block.sweep(update, start.beta, start.image, backward, stays_zero if can_skip else None)
+
+
+def _sweep_block(
+    design: SamplerDesign,
+    family: Prior,
+    backward: Array,
+    k: Array,
+    conditions: Conditions,
+    xty: Array,
+    beta: Array,
+    image: Array,
+) -> Passed:
+    """One chain's sweeps of block k. `xty` and `beta` are that block's."""
+    operator, precision = design.operator, 1 / conditions.sigma2
+    block, count = operator.block(k), sweeps_a_pass(operator, family)
+    columns = k * len(beta) + jnp.arange(len(beta), dtype=k.dtype)
+    is_real = columns < design.size
+
+    def fields_of(swept: Swept) -> Fields:
+        return Fields((xty - swept.others) * precision, block.diagonal * precision, is_real)
+
+    def sweep_once(number: Array, state: tuple[Swept, Array]) -> tuple[Swept, Array]:
+        start, log_ratios = state
+        prior = conditions.prior_in(family, number + 1)
+        randoms = conditions.stream.for_sweep(k * count + number, len(beta), beta.dtype)
+        swept = _sweep(block, columns, is_real, xty, prior, precision, randoms, backward, start)
+        if conditions.path:
+            fields = fields_of(swept)
+            log_ratios += log_norms(prior, columns, fields) - log_norms(
+                conditions.prior_in(family, number), columns, fields
+            )
+        return swept, log_ratios
+
+    start = Swept(beta, operator.entries(image, k), beta)
+    swept, log_ratios = lax.fori_loop(0, count, sweep_once, (start, jnp.zeros_like(beta)))
+    log_ratio = jnp.sum(jnp.where(is_real, log_ratios, 0))
+    return Passed(swept.beta, operator.add_block(image, k, swept.beta - beta), fields_of(swept).t, log_ratio)
+
+
+def sweep_blocks(
+    design: SamplerDesign, family: Prior, backward: Array, conditions: Conditions, xty: Array, beta: Array, image: Array
+) -> Passed:
+    """One pass. Chains that share it take turns on each block, while its columns are in the cache."""
+    operator = design.operator
+    count = len(operator.diagonal) // operator.block_size
+
+    def in_order(blocks: Array) -> Array:
+        return jnp.where(backward, blocks[::-1], blocks)
+
+    def split(vector: Array) -> Array:
+        return in_order(jnp.moveaxis(vector.reshape(*vector.shape[:-1], count, -1), -2, 0))
+
+    def join(blocks: Array) -> Array:
+        return jnp.moveaxis(in_order(blocks), 0, -2).reshape(beta.shape)
+
+    def visit(image: Array, block: tuple[Array, Array, Array]) -> tuple[Array, Passed]:
+        k, *own = block
+        passed = each_chain(
+            operator, functools.partial(_sweep_block, design, family, backward, k), conditions, *own, image
+        )
+        return passed.image, passed._replace(image=None)
+
+    numbers = in_order(jnp.arange(count, dtype=jnp.int32))
+    image, blocks = lax.scan(visit, image, (numbers, split(xty), split(beta)))
+    return Passed(join(blocks.beta), image, join(blocks.t), blocks.log_ratio.sum(axis=0))

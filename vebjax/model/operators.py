@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from vebjax.numerics.arrays import Array, put, take, take_block
-from vebjax.numerics.loops import in_turn, unless
+from vebjax.numerics.loops import in_turn
 from vebjax.numerics.pytrees import pytree
 
 Update = Callable[[Array, Array], Array]  # (j, (XᵀXβ)ⱼ without βⱼ's own term) → the new βⱼ
@@ -93,14 +93,14 @@ class Operator:
         """‖Xβ‖²."""
         return beta @ self.product(image)
 
-    def sweep(
-        self,
-        update: Update,
-        beta: Array,
-        image: Array,
-        backward: Array | bool = False,
-        stays_zero: Update | None = None,
-    ) -> Swept:
+    def visit(self, update: Update, j: Array, old: Array, state: Swept) -> Swept:
+        """Update βⱼ, whose value was `old`."""
+        others = put(state.others, j, self.entry(state.image, j) - take(self.diagonal, j) * old)
+        # Values are read back from where they were put, or XLA would compute them again for each use.
+        beta = put(state.beta, j, update(j, take(others, j)))
+        return Swept(beta, self.add(state.image, j, take(beta, j) - old), others)
+
+    def sweep(self, update: Update, beta: Array, image: Array, backward: Array | bool = False) -> Swept:
         """Update every coordinate in turn, as coordinate ascent and Gibbs sampling do.
 
         Args:
@@ -108,30 +108,13 @@ class Operator:
             beta: The coefficients before the sweep, (p,).
             image: Their image.
             backward: Whether to run from the last coordinate to the first.
-            stays_zero: A cheap test, on the arguments of `update`, that βⱼ is zero and will stay so.
         """
-        size = len(beta)
-
-        def coordinate(step: Array) -> Array:
-            return jnp.where(backward, size - 1 - step, step)
-
-        def can_skip(step: Array, state: Swept) -> tuple[Array, Swept]:
-            assert stays_zero is not None
-            j = coordinate(step)
-            others = self.entry(state.image, j)  # βⱼ has no term of its own to remove if it is zero
-            return stays_zero(j, others), state._replace(others=put(state.others, j, others))
 
         def visit(step: Array, state: Swept) -> Swept:
-            j = coordinate(step)
-            without_own = self.entry(state.image, j) - take(self.diagonal, j) * take(beta, j)
-            others = put(state.others, j, without_own)
-            # Values are read back from where they were put, or XLA would compute them again for each use.
-            new = put(state.beta, j, update(j, take(others, j)))
-            change = take(new, j) - take(beta, j)
-            moved = unless(change == 0, lambda image: self.add(image, j, change), state.image)
-            return Swept(new, moved, others)
+            j = jnp.where(backward, len(beta) - 1 - step, step)
+            return self.visit(update, j, take(beta, j), state)
 
-        return in_turn(size, visit, Swept(beta, image, beta), None if stays_zero is None else can_skip)
+        return in_turn(len(beta), visit, Swept(beta, image, beta))
 
 
 @pytree
@@ -215,14 +198,7 @@ class ColumnOperator(Operator):
     def energy(self, beta: Array, image: Array) -> Array:
         return jnp.sum(image * image)
 
-    def sweep(
-        self,
-        update: Update,
-        beta: Array,
-        image: Array,
-        backward: Array | bool = False,
-        stays_zero: Update | None = None,
-    ) -> Swept:
+    def sweep(self, update: Update, beta: Array, image: Array, backward: Array | bool = False) -> Swept:
         """Sweep each block on its own Gram matrix, between two products with its columns."""
         size, old, diagonals = len(beta), self._split(beta), self._split(self.diagonal)
 

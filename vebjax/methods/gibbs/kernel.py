@@ -104,7 +104,7 @@ def _after_pass(
     passed: Passed,
 ) -> Chain:
     hyper, operator, response = target.own(hyper), design.operator, target.response
-    (conditions, randoms, proposal), stream = opening, opening.conditions.stream
+    (_, randoms, proposal), stream = opening, opening.conditions.stream
     if proposal is None:
         chain = chain._replace(beta=passed.beta, image=passed.image)
     else:

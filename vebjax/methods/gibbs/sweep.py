@@ -17,14 +17,16 @@ from vebjax.estimation.likelihood import Fields, log_norms
 from vebjax.laws.draws import has_spike, plan_draw
 from vebjax.methods.gibbs.randoms import Stream
 from vebjax.methods.gibbs.state import SamplerDesign
-from vebjax.model.operators import Operator, Swept
+from vebjax.model.operators import Operator, Swept, Update
 from vebjax.numerics.arrays import Array, take
+from vebjax.numerics.devices import on_cpu
 from vebjax.priors.base import Prior
 
 _SWEEP_COST = (
     128  # multiplications of a pass that take as long as a coordinate's draw, for each number that a tilt holds
 )
 _SWEEP_LIMITS = 2, 16
+_WINDOW = 32  # coefficients tested at once for whether they stay zero
 
 
 class Conditions(NamedTuple):
@@ -73,19 +75,48 @@ def _sweep(
     law_of = prior.laws()
     plans = jax.vmap(lambda j, *own: plan_draw(law_of(j), *own))(columns, block.diagonal * precision, *randoms)
 
-    def plan_and_field(i: Array, others: Array) -> tuple[Any, Array]:
-        return jax.tree.map(lambda entries: take(entries, i), plans), (take(xty, i) - others) * precision
-
     def update(i: Array, others: Array) -> Array:
-        plan, t = plan_and_field(i, others)
+        plan, t = jax.tree.map(lambda entries: take(entries, i), plans), (take(xty, i) - others) * precision
         return jnp.where(take(is_real, i), plan.draw(law_of(take(columns, i)), t), 0)
 
-    def stays_zero(i: Array, others: Array) -> Array:
-        plan, t = plan_and_field(i, others)
-        return (take(start.beta, i) == 0) & (plan.is_surely_zero(t) | ~take(is_real, i))
+    def stays_zero(window: Callable[[Array], Array], others: Array) -> Array:
+        is_zero = jax.tree.map(window, plans).is_surely_zero((window(xty) - others) * precision)
+        return (window(start.beta) == 0) & (is_zero | ~window(is_real))
 
-    can_skip = has_spike(law_of(columns[0]))
-    return block.sweep(update, start.beta, start.image, backward, stays_zero if can_skip else None)
+    if on_cpu() and has_spike(law_of(columns[0])):
+        return _sweep_past_zeros(block, update, stays_zero, backward, start)
+    return block.sweep(update, start.beta, start.image, backward)
+
+
+def _sweep_past_zeros(block: Operator, update: Update, stays_zero: Callable, backward: Array, start: Swept) -> Swept:
+    """`block.sweep`, but going straight to the next coefficient that may change. An accelerator would wait for each
+    such decision. `stays_zero(window, others)` tests several at once, which `window` picks from any array.
+    """
+    size = len(start.beta)
+    width = min(_WINDOW, size)
+
+    def reflected(index: Array) -> Array:
+        """From steps to coordinates, and back."""
+        return jnp.where(backward, size - 1 - index, index)
+
+    def visit_next(current: tuple[Array, Swept]) -> tuple[Array, Swept]:
+        step, state = current
+        first = jnp.clip(jnp.where(backward, size - width - step, step), 0, size - width)
+
+        def window(array: Array) -> Array:
+            return lax.dynamic_slice_in_dim(array, first, width, allow_negative_indices=False)
+
+        steps = reflected(first + jnp.arange(width, dtype=step.dtype))
+        # A coefficient that is zero has no term of its own in the image.
+        others = jnp.where(steps < step, window(state.others), window(state.image))
+        is_passed_over = (steps < step) | stays_zero(window, window(state.image))
+        step = jnp.min(jnp.where(is_passed_over, jnp.minimum(step + width, size) - 1, steps))
+        state = state._replace(
+            others=lax.dynamic_update_slice_in_dim(state.others, others, first, 0, allow_negative_indices=False)
+        )
+        return step + 1, block.visit(update, reflected(step), take(start.beta, reflected(step)), state)
+
+    return lax.while_loop(lambda current: current[0] < size, visit_next, (jnp.zeros((), jnp.int32), start))[1]
 
 
 def _sweep_block(

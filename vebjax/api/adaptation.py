@@ -128,7 +128,7 @@ class FormSearch:
         self._fits[self.form] = parts
         if len(self._odds) == 1 and not self._may_shift:
             return
-        observations = observations_of(parts, design.p, Lazy(lambda: design.coupling.correlation_square))
+        observations = observations_of(parts, design.p, Lazy(lambda: design.overlap))
         self._scores[self.form.exponent] = scores = self._score(observations)
         means = {form: np.mean([table[form] for table in self._scores.values()]) for form in scores}
         best = max(means, key=lambda form: means[form] + _SWITCH_GAIN * (form.exponent in self._scores))

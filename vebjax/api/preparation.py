@@ -7,9 +7,11 @@ import numpy as np
 
 from vebjax.api.checks import checked_gram, require_consistent
 from vebjax.io import validation as check
-from vebjax.model.covariates import project_out
-from vebjax.model.dense import GramDesign, MatrixDesign
+from vebjax.model.covariates import Covariates, Span
+from vebjax.model.dense import ColumnDesign, GramDesign, MatrixDesign
 from vebjax.model.design import Design
+from vebjax.model.packed import PackedDesign, packed_if_it_pays
+from vebjax.model.packing import PackedMatrix, PackedSource
 from vebjax.model.regression import Regression
 from vebjax.numerics.precision import Lazy
 from vebjax.results.estimates import FitEstimates
@@ -23,6 +25,7 @@ class Prepared(NamedTuple):
     layout: Layout
     spread: np.ndarray  # (p,): each column's SD, in the input's units
     responses: Responses | None = None
+    metadata: dict[str, Any] | None = None  # for the fit
 
     def scaled(self, exponent: float) -> Self:
         """For a prior on β·spread^exponent."""
@@ -35,7 +38,7 @@ class Prepared(NamedTuple):
     def residuals(self, parts: list) -> Lazy[Residuals] | None:
         """Of the fit that these sub-batches make up, if there are rows."""
         responses, design, layout = self.responses, self.problem.design, self.layout
-        if responses is None or not isinstance(design, MatrixDesign):
+        if responses is None or not isinstance(design, ColumnDesign):
             return None
 
         def compute() -> Residuals:
@@ -67,19 +70,46 @@ def _regression(
     return Regression(design, xty, yty, n, sigma2, np.zeros(len(yty), int)), np.flatnonzero(usable & ~flat)
 
 
-def _spread(X: np.ndarray) -> np.ndarray:
+def _spread(deviations: np.ndarray, size: np.ndarray) -> np.ndarray:
     """Each column's SD. A constant column, which without an intercept has an effect, takes its size instead."""
+    return np.where(deviations > 1e-12 * np.abs(size), deviations, np.abs(size))
+
+
+class _Projected(NamedTuple):
+    """X with the covariates taken out, its coefficients on them, and each column's spread before that."""
+
+    design: ColumnDesign
+    on_X: np.ndarray
+    spread: np.ndarray
+
+
+def _from_numbers(X: np.ndarray, span: Span, is_centred: bool) -> _Projected:
+    residual, on_X = span.split(X)
+    # Summaries are computed later, so the design must not share memory with an array that the user may change.
+    design = MatrixDesign(residual.copy() if residual is X else residual)
     with np.errstate(over="ignore", invalid="ignore"):
-        spread, size = X.std(axis=0), np.abs(X[0])
-    return np.where(spread > 1e-12 * size, spread, size)
+        # With the intercept alone taken out, the columns' lengths already give their SDs.
+        spread = np.sqrt(design.diagonal / len(X)) if is_centred else _spread(X.std(axis=0), X[0])
+    return _Projected(design, on_X, spread)
+
+
+def _from_codes(X: PackedMatrix, span: Span) -> _Projected:
+    design, squares = PackedDesign.of(X, span.basis)
+    along = X.coding.step * design.along + X.coding.lowest * span.basis.sum(axis=0)[:, None]
+    return _Projected(design, span.root @ along, _spread(np.sqrt(squares / len(X)), X.means))
 
 
 def from_rows(X: Any, y: Any, sigma2: Any, intercept: bool, covariates: Any) -> Prepared:
     """With the intercept and the covariates projected out."""
     check.aligned(X=X, y=y, covariates=covariates)
-    matrix = check.finite("X", X, (2,), copies=4)
+    source = X if isinstance(X, PackedSource) else None
+    numbers = (
+        X
+        if source is not None
+        else packed_if_it_pays(X, may_shift=bool(intercept)) or check.finite("X", X, (2,), copies=4)
+    )
     given, usable, batched = check.responses("y", y, copies=3)
-    n, p = matrix.shape
+    n, p = numbers.shape
     check.same_length("y", given.shape[1], "X", n)
     check.require_memory(12 * len(given) * p, f"{len(given)} responses on {p} columns")
     Z = np.ones((n, int(intercept)))
@@ -88,18 +118,24 @@ def from_rows(X: Any, y: Any, sigma2: Any, intercept: bool, covariates: Any) -> 
         check.same_length("covariates", len(extra), "X", n)
         Z = np.column_stack([Z, extra])
 
-    residual, Y, removed = project_out(Z, matrix, given, intercept)
-    # Summaries are computed later, so the design must not share memory with an array that the user may change.
-    design = MatrixDesign(residual.copy() if residual is matrix else residual)
+    matrix, span = source.packed() if source is not None else numbers, Span.of(Z, intercept)
+    if isinstance(matrix, PackedMatrix):
+        design, on_X, spread = _from_codes(matrix, span)
+    else:
+        design, on_X, spread = _from_numbers(matrix, span, is_centred=intercept and covariates is None)
+    Y, on_y = (each.T for each in span.split(given.T))
     with np.errstate(over="ignore", invalid="ignore"):
         xty, yty = design.cross(Y), np.einsum("ri,ri->r", Y, Y)
-    problem, places = _regression(design, xty, yty, n - removed.root.shape[1], sigma2, usable)
+    problem, places = _regression(design, xty, yty, n - span.root.shape[1], sigma2, usable)
 
-    names = check.labels(X, "columns"), check.labels(y, "columns"), check.labels(covariates, "columns")
+    columns = source.names if source is not None else check.labels(X, "columns")
+    names = columns, check.labels(y, "columns"), check.labels(covariates, "columns")
+    removed = Covariates(on_y, on_X, span.root)
     layout = Layout(len(Y), batched, n, np.ones(p), design.diagonal == 0, *names, bool(intercept), removed)
-    # With the intercept alone taken out, the columns' lengths already give their SDs.
-    spread = np.sqrt(design.diagonal / n) if intercept and covariates is None else _spread(matrix)
-    return Prepared(problem, places, layout, np.where(layout.constant, 1, spread), Responses.first_of(given, Y))
+    metadata = source.metadata(matrix) if source is not None else {}
+    return Prepared(
+        problem, places, layout, np.where(layout.constant, 1, spread), Responses.first_of(given, Y), metadata
+    )
 
 
 def from_statistics(XtX: Any, Xty: Any, yty: Any, n: float, sigma2: Any) -> Prepared:

@@ -56,7 +56,7 @@ def _fit_regression(
     notes = forms.notes()
     if len(odds) == 1 and not forms.form.exponent and max(by_spread, key=by_spread.__getitem__):
         notes.append("The columns differ widely in spread, yet share one prior as given: consider standardize=True.")
-    return Fit(forms.parts, prepared.layout, notes, residuals=prepared.residuals(forms.parts))
+    return Fit(forms.parts, prepared.layout, notes, prepared.metadata or {}, prepared.residuals(forms.parts))
 
 
 def fit(

@@ -1,7 +1,6 @@
 """A design whose XᵀX is block-diagonal, as LD is taken to be."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Self
@@ -12,15 +11,7 @@ from vebjax.io.validation import require_memory
 from vebjax.model.correlations import Strip
 from vebjax.model.design import Design, in_whole_blocks, padded
 from vebjax.model.operators import Banded, Operator
-from vebjax.numerics.arrays import as_inputs
-
-_ALIGNMENT = 64  # bytes: XLA adopts such memory as it is, where it would copy any other
-
-
-def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    spare = np.zeros(math.prod(shape) + _ALIGNMENT, dtype)
-    first = -spare.ctypes.data % _ALIGNMENT // spare.itemsize
-    return spare[first : first + math.prod(shape)].reshape(shape)
+from vebjax.numerics.arrays import aligned_zeros, as_inputs
 
 
 class BlockDesign(Design):
@@ -31,7 +22,7 @@ class BlockDesign(Design):
     def __init__(self, blocks: Iterator[np.ndarray], p: int, width: int) -> None:
         """Columns that the blocks leave over are zero, so that several designs can share one shape."""
         first = next(blocks)
-        self.rows = _aligned_zeros((p, padded(int(width))), first.dtype)
+        self.rows = aligned_zeros((p, padded(int(width))), first.dtype)
         self.blocks: list[np.ndarray] = []
         start = 0
         for block in itertools.chain([first], blocks):

@@ -13,8 +13,8 @@ from vebjax.model.operators import BLOCK, Neighbours, Operator
 from vebjax.model.resolvents import Spectrum
 from vebjax.numerics.arrays import as_inputs
 
-_NEIGHBOURS = 6  # kept for each column; the sampler offers a swap with one of them a sweep
-_NEAR = 0.5  # the least correlation at which two columns are offered swaps
+NEIGHBOURS = 6  # kept for each column; the sampler offers a swap with one of them a sweep
+NEAR = 0.5  # the least correlation at which two columns are offered swaps
 
 
 class Coupling(NamedTuple):
@@ -109,18 +109,26 @@ class Design(abc.ABC):
         )
 
     @cached_property
+    def overlap(self) -> np.ndarray:
+        """(p,): `coupling.correlation_square`, or a rougher estimate of it where that is cheaper."""
+        return self._overlap()
+
+    def _overlap(self) -> np.ndarray:
+        return self.coupling.correlation_square
+
+    @cached_property
     def nearest(self) -> Neighbours:
         """The most correlated other columns, in falling order, however weak the correlation."""
         return self._nearest()
 
     def _nearest(self) -> Neighbours:
-        index = np.zeros((_NEIGHBOURS, self.p), np.int32)
-        cross = np.zeros((_NEIGHBOURS, self.p))
+        index = np.zeros((NEIGHBOURS, self.p), np.int32)
+        cross = np.zeros((NEIGHBOURS, self.p))
         for strip in self.strips():
             here = np.arange(len(strip.entries))
             strength = np.abs(strip.entries * self.inverse_norms[strip.columns])
             strength[here, here + strip.top - strip.left] = 0
-            for rank in range(_NEIGHBOURS):
+            for rank in range(NEIGHBOURS):
                 best = strength.argmax(axis=1)
                 index[rank, strip.rows] = strip.left + best
                 cross[rank, strip.rows] = np.where(strength[here, best] > 0, strip.entries[here, best], 0)
@@ -134,11 +142,11 @@ class Design(abc.ABC):
     @cached_property
     def neighbours(self) -> Neighbours | None:
         """Those near enough to swap with. A column that has few goes through them again."""
-        counts = np.sum(self.nearest_correlations > _NEAR, axis=0)
+        counts = np.sum(self.nearest_correlations > NEAR, axis=0)
         if not counts.any():
             return None
         own = np.arange(self.p, dtype=np.int32)
-        ranks = np.arange(_NEIGHBOURS)[:, None] % np.maximum(counts, 1)
+        ranks = np.arange(NEIGHBOURS)[:, None] % np.maximum(counts, 1)
         index, cross = (table[ranks, own] for table in self.nearest)
         return Neighbours(*as_inputs(np.where(counts > 0, index, own), np.asarray(cross)))
 

@@ -1,5 +1,6 @@
 """Types and small array helpers shared by the traceable code."""
 
+import math
 import typing
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
@@ -16,11 +17,18 @@ Table = TypeVar("Table", jax.Array, np.ndarray)  # JAX's for one problem, and Nu
 Tree = TypeVar("Tree")
 
 _TINY_POWER = 0.45  # of the smallest normal number: just under ½, so that the square is still normal
+_ALIGNMENT = 64  # bytes: XLA adopts such memory as it is, where it would copy any other
 
 
 def as_inputs(*arrays: np.ndarray | np.generic | float) -> tuple[Array, ...]:
     """Host values on their way into compiled code, which takes them as they are. Only their declared type changes."""
     return typing.cast(tuple[Array, ...], arrays)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    spare = np.zeros(math.prod(shape) + _ALIGNMENT, dtype)
+    first = -spare.ctypes.data % _ALIGNMENT // spare.itemsize
+    return spare[first : first + math.prod(shape)].reshape(shape)
 
 
 def float_type(*trees: Any) -> np.dtype:

@@ -8,6 +8,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from vebjax.api.regression import fit
+from vebjax.model.packing import PackedSource
 
 
 class EBRegressor(RegressorMixin, BaseEstimator):
@@ -39,7 +40,11 @@ class EBRegressor(RegressorMixin, BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any) -> Self:
-        X, y = validate_data(self, X, y, y_numeric=True, dtype=np.float64, ensure_min_samples=2 + self.fit_intercept)
+        if isinstance(X, PackedSource):
+            y = validate_data(self, y=y, y_numeric=True)
+            self.n_features_in_ = X.shape[1]
+        else:
+            X, y = validate_data(self, X, y, y_numeric=True, ensure_min_samples=2 + self.fit_intercept)
         seed = (
             self.random_state
             if isinstance(self.random_state, int)
@@ -62,4 +67,4 @@ class EBRegressor(RegressorMixin, BaseEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return validate_data(self, X, reset=False, dtype=np.float64) @ self.coef_ + self.intercept_
+        return self.result_.predict(X if isinstance(X, PackedSource) else validate_data(self, X, reset=False))

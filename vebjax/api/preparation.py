@@ -10,7 +10,7 @@ from vebjax.io import validation as check
 from vebjax.model.covariates import Covariates, Span
 from vebjax.model.dense import ColumnDesign, GramDesign, MatrixDesign
 from vebjax.model.design import Design
-from vebjax.model.packed import PackedDesign, packed_if_it_pays
+from vebjax.model.packed import PackedDesign, packed_if_it_pays, packing_pays
 from vebjax.model.packing import PackedMatrix, PackedSource
 from vebjax.model.regression import Regression
 from vebjax.numerics.precision import Lazy
@@ -119,10 +119,10 @@ def from_rows(X: Any, y: Any, sigma2: Any, intercept: bool, covariates: Any) -> 
         Z = np.column_stack([Z, extra])
 
     matrix, span = source.packed() if source is not None else numbers, Span.of(Z, intercept)
-    if isinstance(matrix, PackedMatrix):
+    if isinstance(matrix, PackedMatrix) and packing_pays(n, p):
         design, on_X, spread = _from_codes(matrix, span)
     else:
-        design, on_X, spread = _from_numbers(matrix, span, is_centred=intercept and covariates is None)
+        design, on_X, spread = _from_numbers(matrix[:], span, is_centred=intercept and covariates is None)
     Y, on_y = (each.T for each in span.split(given.T))
     with np.errstate(over="ignore", invalid="ignore"):
         xty, yty = design.cross(Y), np.einsum("ri,ri->r", Y, Y)

@@ -1,3 +1,5 @@
+import contextlib
+import re
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -7,16 +9,17 @@ import typer
 
 import vebjax as vb
 from vebjax.cli import inputs, options
-from vebjax.cli.outputs import check_prefix, describe, write_outputs
+from vebjax.cli.outputs import check_prefix, checkpoint_folder, describe, write_outputs
 from vebjax.genetics import phenotypes
-from vebjax.genetics.panel import Panel
+from vebjax.genetics.genotypes import Genotypes
 from vebjax.genetics.screening import wanted_ids
-from vebjax.genetics.variants import VARIANT_COLUMNS, variant_metadata, variant_names
+from vebjax.genetics.variants import VARIANT_COLUMNS
 from vebjax.io.headers import key
 from vebjax.io.tables import Table, read_table
 from vebjax.priors.families import FAMILIES
 
 _LISTED = 20  # predictors named in the summary
+_UNSAFE = re.compile(r"[^\w.+-]")  # in a file's name
 Names = list[str] | None
 
 
@@ -31,21 +34,34 @@ class _Study(NamedTuple):
 
 
 class _Predictors(NamedTuple):
-    X: pd.DataFrame
+    X: pd.DataFrame | Genotypes
     notes: list[str]
-    metadata: dict
 
 
-def _table_study(path: Path, response: str | None, covariates: list[str]) -> _Study:
-    if response is None:
+class _Cohort(NamedTuple):
+    """Responses that are known for the same rows, and so are fitted together."""
+
+    studies: list[_Study]
+    rows: np.ndarray
+
+
+def _table_studies(path: Path, responses: Names, covariates: list[str]) -> list[_Study]:
+    if not (listed := options.names(responses)):
         raise ValueError("a table needs --response, the column to explain")
-    table = read_table(path, lambda names: key(response) in names, f"a column named {response!r}")
-    column = table.find(response)
-    return _Study(column, table.finite_number(column), table, list(map(table.find, covariates)), [])
+    assert responses is not None
+    first = {key(responses[0]), key(listed[0])}
+    table = read_table(path, lambda names: bool(first & set(names)), f"a column named {listed[0]!r}")
+    found = list(map(table.find, covariates))
+    return [_Study(column, table.finite_number(column), table, found, []) for column in _columns(table, responses)]
 
 
-def _plink_study(traits: Table, extra: Table, response: str | None, covariates: list[str], keep_zeros: bool) -> _Study:
-    column = phenotypes.choose_trait(traits, response)
+def _columns(table: Table, listings: list[str]) -> list[str]:
+    """Each listing is one column's name, which may hold a comma, or several names between commas."""
+    names = (name for listed in listings for name in ([listed] if table.has(listed) else options.names([listed])))
+    return list(dict.fromkeys(map(table.find, names)))
+
+
+def _plink_study(traits: Table, extra: Table, column: str, covariates: list[str], keep_zeros: bool) -> _Study:
     y, notes = phenotypes.read_trait(traits, column, keep_zeros)
     if len(np.unique(y[~np.isnan(y)])) < 2:
         raise ValueError(
@@ -71,27 +87,20 @@ def _table_predictors(table: Table, used: list[str]) -> _Predictors:
         notes.append(f"Taken as row labels, not predictors, as each looks like an ID: {', '.join(map(repr, labels))}.")
     if inputs.looks_like_id(table, columns[0]):
         notes.append(f"The predictor {columns[0]!r} looks like an ID: if it is one, name it in --ignore.")
-    return _Predictors(X, notes, {})
+    return _Predictors(X, notes)
 
 
-def _genotype_predictors(panel: Panel, samples: np.ndarray, extract: Path | None, min_maf: float) -> _Predictors:
-    rows = np.arange(len(panel.variants))
+def _genotype_predictors(genotypes: Genotypes, extract: Path | None, min_maf: float) -> _Predictors:
+    count = genotypes.shape[1]
+    kept = np.arange(count)
     if extract is not None:
-        rows = rows[panel.variants["id"].str.lower().isin(wanted_ids(extract))]
-    if min_maf:
-        frequency = panel.describe(rows, samples)["mean"] / 2
-        rows = rows[np.minimum(frequency, 1 - frequency) >= min_maf]
-    if not len(rows):
+        kept = kept[genotypes.variants["id"].str.lower().isin(wanted_ids(extract))]
+    if min_maf and len(kept):
+        frequency = genotypes[:, kept].frequencies()
+        kept = kept[np.minimum(frequency, 1 - frequency) >= min_maf]
+    if not len(kept):
         raise ValueError("--extract and --min-maf leave no variant to fit")
-    counts, missing = panel.genotypes(rows, samples)
-    X = pd.DataFrame(counts, columns=variant_names(panel.variants, rows), copy=False)
-    notes = [
-        f"Coefficients are per copy of the effect allele. {missing.sum()} missing calls took their variant's mean."
-    ]
-    if len(rows) < len(panel.variants):
-        notes.append(f"{len(rows)} of {len(panel.variants)} variants were kept.")
-    metadata = variant_metadata(panel.variants.iloc[rows], counts.mean(axis=0)) | {"missing_calls": int(missing.sum())}
-    return _Predictors(X, notes, metadata)
+    return _Predictors(genotypes[:, kept], [f"{len(kept)} of {count} variants were kept."] * (len(kept) < count))
 
 
 def _complete_rows(study: _Study, factors: list[str]) -> np.ndarray:
@@ -103,11 +112,65 @@ def _complete_rows(study: _Study, factors: list[str]) -> np.ndarray:
     return rows
 
 
+def _cohorts(studies: list[_Study], factors: list[str]) -> list[_Cohort]:
+    cohorts: dict[tuple, _Cohort] = {}
+    for study in studies:
+        rows = _complete_rows(study, factors)
+        cohorts.setdefault((rows.tobytes(), *study.covariates), _Cohort([], rows)).studies.append(study)
+    return list(cohorts.values())
+
+
+def _liability(study: _Study, rows: np.ndarray, prevalence: float | None) -> tuple[float, float] | None:
+    """The prevalence, and the share of cases."""
+    if prevalence is None:
+        return None
+    if len(values := np.unique(study.y[rows])) != 2:
+        raise ValueError(f"--prevalence is for a binary trait, but {study.response!r} takes {len(values)} values")
+    liability = prevalence, float(np.mean(study.y[rows] == values[1]))
+    vb.liability_factor(*liability)  # to refuse a bad value before the fit
+    return liability
+
+
+def _prefixes(out: Path, responses: list[str]) -> dict[str, Path]:
+    """PREFIX for one response, and PREFIX.RESPONSE for each of several."""
+    if len(responses) == 1:
+        return {responses[0]: out}
+    prefixes = {name: Path(f"{out}.{_UNSAFE.sub('_', name)}") for name in responses}
+    if len({str(prefix).casefold() for prefix in prefixes.values()}) < len(responses):
+        raise ValueError(f"two of the responses {', '.join(responses)} would give their files one name: rename one")
+    return prefixes
+
+
+def _annotate(result: vb.Fit, study: _Study, rows: np.ndarray, predictors: _Predictors, levels: inputs.Levels) -> None:
+    lacking, is_binary = len(study.y) - len(rows), len(np.unique(study.y[rows])) == 2
+    result.notes += study.notes
+    result.notes += [f"{lacking} rows lack the response or a covariate, and were left out."] * (lacking > 0)
+    result.notes += ["The response is binary, and is fitted on the observed scale."] * is_binary
+    if (missing := result.metadata.get("missing_calls")) is not None:
+        result.notes.append(
+            f"Coefficients are per copy of the effect allele. {missing} missing calls took their variant's mean."
+        )
+    result.notes += predictors.notes
+    result.notes += [f"Each {name} is compared with {found[0]!r}." for name, found in levels.items() if found]
+    result.metadata |= {"response": study.response, "rows_left_out": lacking, "binary": is_binary, "covariates": levels}
+
+
+def _write(prefix: Path, result: vb.Fit, liability: tuple[float, float] | None, plots: bool) -> None:
+    coefficients, has_variants = result.to_frame(0.95).reset_index(), "variants" in result.metadata
+    if has_variants:
+        coefficients = coefficients.join(pd.DataFrame(result.metadata["variants"])[VARIANT_COLUMNS[1:]])
+    summary = describe(result, "heritability" if has_variants else "variance_explained", liability)
+    write_outputs(prefix, result, summary, {"coefficients": coefficients}, plots)
+
+
 def fit(
     data: options.Data,
     out: options.Out,
     response: Annotated[
-        str | None, typer.Option(help="The column to explain. With PLINK input, by default the only phenotype.")
+        Names,
+        typer.Option(
+            help="The column to explain, or several between commas. With PLINK input, by default the only one."
+        ),
     ] = None,
     covariates: Annotated[Names, typer.Option(help="Columns to fit without shrinkage, separated by commas.")] = None,
     factors: Annotated[Names, typer.Option(help="Covariates whose numbers are categories, such as herds.")] = None,
@@ -129,6 +192,10 @@ def fit(
     seed: options.Seed = 0,
     max_sweeps: options.Sweeps = None,
     plots: options.Plots = True,
+    progress: Annotated[bool | None, typer.Option(help="Show progress. By default, on a terminal.")] = None,
+    checkpoint: Annotated[
+        bool, typer.Option(help="Keep a long run's state in PREFIX.checkpoint, so that the same command resumes it.")
+    ] = True,
 ) -> None:
     """Fit a table of predictors, or PLINK genotypes."""
     family = None if prior is None else options.family(prior)
@@ -137,49 +204,42 @@ def fit(
     if (panel := inputs.open_genotypes(data)) is None:
         if pheno or covar or keep_zeros or extract or min_maf:
             raise ValueError(f"--pheno, --covar, --1, --extract and --min-maf need PLINK files, and {data[0]} is none")
-        study = _table_study(data[0], response, named + categorical)
+        studies = _table_studies(data[0], response, named + categorical)
     else:
         traits, extra = inputs.sample_tables(panel, pheno, covar)
         if covar and not named:
             left_out = {*inputs.ID_NAMES, *map(key, map(extra.find, ignored))}
             named = [column for column in phenotypes.value_columns(extra) if key(column) not in left_out]
-        study = _plink_study(traits, extra, response, named + categorical, keep_zeros)
+        columns = _columns(traits, response or []) or [phenotypes.choose_trait(traits, None)]
+        studies = [_plink_study(traits, extra, column, named + categorical, keep_zeros) for column in columns]
 
-    categorical = list(map(study.table.find, categorical))
-    rows = _complete_rows(study, categorical)
-    table, y = study.table.take(rows), study.y[rows]
-    levels = inputs.covariate_levels(table, study.covariates, categorical)
-    Z, values = inputs.covariate_matrix(table, levels), np.unique(y)
-    if prevalence is not None and len(values) != 2:
-        raise ValueError(f"--prevalence is for a binary trait, but {study.response!r} takes {len(values)} values")
-    liability = None if prevalence is None else (prevalence, float(np.mean(y == values[1])))
-    if liability is not None:
-        vb.liability_factor(*liability)  # to refuse a bad value before the fit
-    if panel is None:
-        predictors = _table_predictors(table, [study.response, *study.covariates, *map(table.find, ignored)])
-    else:
-        predictors = _genotype_predictors(panel, rows, extract, min_maf)
-
-    result = vb.fit(
-        predictors.X,
-        y,
-        family,
-        method=method,
-        covariates=Z if Z.size else None,
-        standardize="auto" if standardize is None else standardize,
-        seed=seed,
-        max_sweeps=max_sweeps,
-    )
-    lacking, is_binary = len(study.y) - len(rows), len(values) == 2
-    result.notes += study.notes + [f"{lacking} rows lack the response or a covariate, and were left out."] * (
-        lacking > 0
-    )
-    result.notes += ["The response is binary, and is fitted on the observed scale."] * is_binary + predictors.notes
-    result.notes += [f"Each {name} is compared with {found[0]!r}." for name, found in levels.items() if found]
-    result.metadata |= {"response": study.response, "rows_left_out": lacking, "binary": is_binary, "covariates": levels}
-    result.metadata |= predictors.metadata
-    coefficients = result.to_frame(0.95).reset_index()
-    if panel is not None:
-        coefficients = coefficients.join(pd.DataFrame(result.metadata["variants"])[VARIANT_COLUMNS[1:]])
-    summary = describe(result, "variance_explained" if panel is None else "heritability", liability)
-    write_outputs(out, result, summary, {"coefficients": coefficients}, plots)
+    categorical = list(map(studies[0].table.find, categorical))
+    prefixes, cohorts = _prefixes(out, [study.response for study in studies]), _cohorts(studies, categorical)
+    liabilities = {study.response: _liability(study, rows, prevalence) for own, rows in cohorts for study in own}
+    with checkpoint_folder(out) if checkpoint else contextlib.nullcontext() as folder:
+        for own, rows in cohorts:
+            table = own[0].table.take(rows)
+            levels = inputs.covariate_levels(table, own[0].covariates, categorical)
+            Z, Y = inputs.covariate_matrix(table, levels), np.column_stack([study.y[rows] for study in own])
+            if panel is None:
+                predictors = _table_predictors(table, [*prefixes, *own[0].covariates, *map(table.find, ignored)])
+            else:
+                predictors = _genotype_predictors(Genotypes(panel)[rows], extract, min_maf)
+            batch = vb.fit(
+                predictors.X,
+                Y,
+                family,
+                method=method,
+                covariates=Z if Z.size else None,
+                standardize="auto" if standardize is None else standardize,
+                seed=seed,
+                max_sweeps=max_sweeps,
+                progress=progress,
+                checkpoint=folder,
+            )
+            if (is_unfitted := batch.method == "none").any():
+                raise ValueError(f"{own[is_unfitted.argmax()].response!r} is constant, or explained by the covariates")
+            for study, result in zip(own, batch.split(), strict=True):
+                _annotate(result, study, rows, predictors, levels)
+                _write(prefixes[study.response], result, liabilities[study.response], plots)
+            del batch, result  # and with them the design, before the next is read

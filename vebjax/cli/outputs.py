@@ -1,9 +1,11 @@
 """The files that the subcommands write."""
 
+import contextlib
 import importlib.util
 import json
 import math
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,18 @@ def check_prefix(prefix: Path) -> None:
     if prefix.is_dir():
         raise ValueError(f"--out is the start of the files' names, but {prefix} is a folder: try {prefix / 'result'}")
     require_writable(prefix.parent)
+
+
+@contextlib.contextmanager
+def checkpoint_folder(prefix: Path) -> Iterator[Path]:
+    """PREFIX.checkpoint. It is removed on success, and after a failure unless it holds something to resume."""
+    folder = Path(f"{prefix}.checkpoint")
+    try:
+        yield folder
+        shutil.rmtree(folder)
+    finally:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
 
 def _plain(value: Any) -> Any:

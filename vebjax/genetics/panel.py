@@ -11,9 +11,10 @@ import platformdirs
 
 from vebjax.genetics.ld import Blocks, cached_blocks
 from vebjax.genetics.paths import Paths, expand
-from vebjax.genetics.plink import GENOTYPE_SUFFIXES, Fileset, locate, open_fileset
+from vebjax.genetics.plink import GENOTYPE_SUFFIXES, Fileset, in_least_coding, locate, open_fileset
 from vebjax.genetics.variants import PLINK_CHROMOSOMES, chromosome_names
 from vebjax.io.validation import require_memory
+from vebjax.model.packing import Coding
 
 _CALLS_AT_ONCE = 2**22  # 32 MB as float64
 _HUMAN_CODES = 26  # PLINK's numbers for human chromosomes end here
@@ -71,14 +72,23 @@ class Panel:
         self.variants = variants.assign(chromosome=_chromosomes(variants["chromosome"]))
         self.samples, self.sample_table = _sample_ids(first), first.samples
 
-    def _read(self, variants: np.ndarray, samples: np.ndarray) -> np.ndarray:
+    def codes(self, variants: np.ndarray, samples: np.ndarray, coding: Coding) -> np.ndarray:
+        """(variants, samples) counts in that coding, with its top code for a missing call."""
         owners = np.searchsorted(self._starts, variants, "right") - 1
-        counts = np.empty((len(samples), len(variants)), order="F")
+        codes = np.empty((len(variants), len(samples)), np.min_scalar_type(coding.top))
         for owner in np.unique(owners):
-            read, order = self._filesets[owner].read, self._sample_orders[owner][samples]
-            for columns in self.chunks(np.flatnonzero(owners == owner)):
-                counts[:, columns] = read(variants[columns] - self._starts[owner], order)
-        return counts
+            order = self._sample_orders[owner][samples]
+            is_everyone = np.array_equal(order, np.arange(len(self.samples)))
+            for rows in self.chunks(np.flatnonzero(owners == owner)):
+                everyone = self._filesets[owner].read(variants[rows] - self._starts[owner], coding)
+                codes[rows] = everyone if is_everyone else everyone.take(order, axis=1, mode="wrap")
+        return codes
+
+    def _read(self, variants: np.ndarray, samples: np.ndarray) -> np.ndarray:
+        codes, coding = in_least_coding(lambda coding: (self.codes(variants, samples, coding), coding))
+        counts = codes * coding.step
+        np.copyto(counts, np.nan, where=codes == coding.top)
+        return counts.T
 
     def chunks(self, items: np.ndarray) -> list[np.ndarray]:
         """Split an array with one item a variant into pieces whose genotypes take little memory."""

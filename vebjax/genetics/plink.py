@@ -1,14 +1,17 @@
 """One set of PLINK files: .bed, .bim and .fam, or PLINK 2's .pgen, .pvar and .psam."""
 
+import contextlib
+import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from vebjax.io.headers import WHITESPACE, Header, NoHeaderError, find_header, key, number_columns
 from vebjax.io.tables import Table, load_table, stream_table
+from vebjax.model.packing import Coding
 
 # For each kind of genotype file: the endings of its list of variants, and of its list of samples.
 _COMPANIONS = {".bed": ((".bim", ".bim.zst"), (".fam",)), ".pgen": ((".pvar", ".pvar.zst", ".bim"), (".psam", ".fam"))}
@@ -25,8 +28,26 @@ _IMPORTS = {
 _BIM_HEADER = Header(0, WHITESPACE, ["CHROM", "ID", "CM", "POS", "ALT", "REF"], 6)
 _VARIANT_KEYS = {"chrom", "pos", "id", "ref", "alt"}
 _FAM_COLUMNS = ["FID", "IID", "PAT", "MAT", "SEX"]
-_BED_MAGIC_BYTES = 3
+_BED_MAGIC = b"\x6c\x1b\x01"  # the last byte says that each variant's calls lie together
 NO_FAMILY = "0"
+
+CALLS, DOSAGES = Coding(2), Coding(16, step=2.0**-14)  # the second is PLINK 2's own, so nothing is rounded
+# For each byte of a .bed, its four counts of the first allele.
+_BED_CODES = np.array([2, CALLS.top, 1, 0], np.uint8)[np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3]
+
+
+Result = TypeVar("Result")
+
+
+class _NotCallsError(ValueError):
+    """Dosages were met where whole counts were asked for."""
+
+
+def in_least_coding(read: Callable[[Coding], Result]) -> Result:
+    """Read as calls, or else as dosages: a .pgen file does not say beforehand which it holds."""
+    with contextlib.suppress(_NotCallsError):
+        return read(CALLS)
+    return read(DOSAGES)
 
 
 class Files(NamedTuple):
@@ -108,16 +129,24 @@ def _read_variants(path: Path) -> pd.DataFrame:
     return pd.concat(map(_variant_rows, stream_table(path, header, columns)), ignore_index=True)
 
 
-Reader = Callable[[np.ndarray, np.ndarray], np.ndarray]
+Reader = Callable[[np.ndarray, Coding], np.ndarray]
 
 
 def _bed_reader(files: Files, sample_count: int, allele_counts: np.ndarray) -> Reader:
-    from bed_reader import open_bed
-
-    if files.genotypes.stat().st_size != _BED_MAGIC_BYTES + len(allele_counts) * -(-sample_count // 4):
+    path, shape = files.genotypes.resolve(), (len(allele_counts), -(-sample_count // 4))
+    if path.stat().st_size != len(_BED_MAGIC) + shape[0] * shape[1]:
         raise ValueError("its size is wrong")
-    bed = open_bed(files.genotypes, iid_count=sample_count, sid_count=len(allele_counts))
-    return lambda variants, samples: bed.read(np.s_[samples, variants], dtype="float64")
+    with path.open("rb") as file:
+        if file.read(len(_BED_MAGIC)) != _BED_MAGIC:
+            raise ValueError("it does not start as a .bed file should: write it again with plink2 --make-bed")
+
+    def read(variants: np.ndarray, coding: Coding) -> np.ndarray:
+        # A new map for each read lets go of its pages, which would otherwise count as the process's memory.
+        packed = np.asarray(np.memmap(path, np.uint8, "r", len(_BED_MAGIC), shape))[variants]
+        calls = _BED_CODES.take(packed, axis=0, mode="wrap").reshape(-1, 4 * shape[1])[:, :sample_count]
+        return calls if coding == CALLS else np.append(np.arange(3) / coding.step, coding.top).astype(np.uint16)[calls]
+
+    return read
 
 
 def _pgen_reader(files: Files, sample_count: int, allele_counts: np.ndarray) -> Reader:
@@ -125,23 +154,28 @@ def _pgen_reader(files: Files, sample_count: int, allele_counts: np.ndarray) -> 
 
     offsets = np.append(0, np.cumsum(allele_counts)).astype(np.uintp) if allele_counts.max() > 2 else None
     pgen = PgenReader(bytes(files.genotypes), sample_count, len(allele_counts), allele_idx_offsets=offsets)
+    in_use = threading.Lock()
 
-    def read(variants: np.ndarray, samples: np.ndarray) -> np.ndarray:
-        dosages, one = np.empty((len(variants), len(samples))), np.empty(sample_count)
-        for row, variant in zip(dosages, variants, strict=True):
-            try:
-                pgen.read_dosages(variant, one)
-            except RuntimeError as error:
-                raise ValueError(f"{files.genotypes} cannot be read at variant {variant + 1}: {error}") from None
-            row[:] = one[samples]
-        dosages[dosages < 0] = np.nan  # pgenlib marks a missing call with −9
-        return dosages.T
+    def read(variants: np.ndarray, coding: Coding) -> np.ndarray:
+        dosages = np.empty((len(variants), sample_count), np.float32)
+        with in_use:
+            for row, variant in zip(dosages, variants, strict=True):
+                try:
+                    pgen.read_dosages(variant, row)
+                except RuntimeError as error:
+                    raise ValueError(f"{files.genotypes} cannot be read at variant {variant + 1}: {error}") from None
+        dosages /= coding.step
+        np.copyto(dosages, coding.top, where=dosages < 0)  # pgenlib marks a missing call with −9
+        codes = dosages.astype(np.min_scalar_type(coding.top))
+        if (codes != dosages).any():
+            raise _NotCallsError(f"{files.genotypes} holds dosages")
+        return codes
 
     return read
 
 
 class Fileset(NamedTuple):
-    """`read(variants, samples)` gives (samples, variants) counts of the first allele, with NaN for a missing call."""
+    """`read(variants, coding)` gives (variants, samples) codes of the first allele's count, the top one if missing."""
 
     files: Files
     variants: pd.DataFrame

@@ -6,14 +6,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from vebjax.genetics.matching import Matches, match_variants
+from vebjax.genetics.genotypes import Genotypes, variants_of
 from vebjax.genetics.panel import Panel
-from vebjax.genetics.variants import ALLELES, SITE_TEMPLATE, VARIANT_COLUMNS, site_ids
-from vebjax.io.validation import warn
+from vebjax.genetics.variants import ALLELES, SITE_TEMPLATE, site_ids
 from vebjax.results.fit import Fit
 from vebjax.results.summary_fit import SummaryFit
 
-_LEAST_FOUND = 0.5  # of the fit's variants; with fewer, the genotypes are more likely the wrong ones than incomplete
 _PLINK_ALLELE_LENGTH = 23  # the longest that plink2 puts in an ID unless told
 
 
@@ -21,40 +19,13 @@ def fitted_variants(fit: Fit) -> pd.DataFrame:
     """The variant of each coefficient, with the `mean` count of its effect allele. Positions may be unknown."""
     if "variants" not in fit.metadata:
         raise ValueError("the fit has no alleles, so it cannot score genotypes: give a table")
-    return pd.DataFrame({"chromosome": "", "position": np.nan} | fit.metadata["variants"])
+    return variants_of(fit.metadata)
 
 
-def _locate(variants: pd.DataFrame, panel: pd.DataFrame) -> Matches:
-    """One list of variants is matched row by row, which tells apart even those that nothing else does."""
-    known = VARIANT_COLUMNS if variants["position"].notna().all() else ["id", *ALLELES]
-    if len(variants) == len(panel) and all((variants[column] == panel[column]).all() for column in known):
-        ones = np.ones(len(panel), int)
-        return Matches(np.arange(len(panel)), ones, 0 * ones, ones > 0)
-    return match_variants(variants, panel, keep_ambiguous=True)
-
-
-def score(fit: Fit, panel: Panel) -> np.ndarray:
+def score(fit: Fit, panel: Panel | Genotypes) -> np.ndarray:
     """The intercept plus each sample's weighted sum of alleles. Missing calls and variants take the fit's means."""
-    variants = fitted_variants(fit)
-    matches = _locate(variants, panel.variants)
-    rows = pd.Series(matches.panel_index).where(matches.reason == 0)
-    # Variants of the fit that share an ID, and nothing else, cannot all be one variant here.
-    found = np.flatnonzero(rows.notna() & (matches.by_position | ~rows.duplicated(keep=False)))
-    if len(found) < _LEAST_FOUND * len(variants):
-        raise ValueError(
-            f"only {len(found)} of the fit's {len(variants)} variants are in these genotypes: "
-            "are chromosomes missing, or is it another genome build with other IDs?"
-        )
-    if lacking := len(variants) - len(found):
-        warn(f"{lacking} of {len(variants)} variants are not in these genotypes, and take their mean")
-    means = variants["mean"].to_numpy()
-    scores = np.full(len(panel.samples), fit.intercept + means @ fit.coef)
-    for chunk in panel.chunks(found):
-        signs = matches.sign[chunk]
-        their_means = 1 + signs * (means[chunk] - 1)
-        counts = panel.genotypes(matches.panel_index[chunk], means=their_means).counts
-        scores += (counts - their_means) @ (signs * fit.coef[chunk])
-    return scores
+    genotypes = panel if isinstance(panel, Genotypes) else Genotypes(panel)
+    return fit.intercept + (genotypes.counts_of(fitted_variants(fit)) @ fit.coef[:, None])[:, 0]
 
 
 def weights_table(fit: Fit) -> pd.DataFrame:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vebjax.estimation.likelihood import Fields, objective
+from vebjax.io.validation import TooLargeError
 from vebjax.methods.base import Method, Objection, Options
 from vebjax.methods.exact import solve_all
 from vebjax.methods.interference import Interference, relative_interference, rough_moments
@@ -89,7 +90,12 @@ class Veb(Method[Regression]):
         if sigma2 is None:
             if problem.n <= p + max(p, _NOISE_FREEDOM):
                 return Objection.to_all(problem, "veb needs more rows")
-            sigma2 = problem.least_squares_variance()
+            if problem.design.coupling.correlation_square.max() > _OVERLAP:  # which is known without XᵀX
+                return Objection.to_all(problem, _BIASED)
+            try:
+                sigma2 = problem.least_squares_variance()
+            except TooLargeError:
+                return Objection.to_all(problem, "veb needs least squares, for which the design is too large")
         return Objection(~_fields_are_clean(problem, sigma2), _BIASED)
 
     def objection_after(self, problem: Regression, posterior: Posterior) -> Objection:

@@ -1,6 +1,5 @@
 """A design that stays packed. Covariates, scaling and missing entries are applied as it is read."""
 
-import math
 from functools import cached_property
 from typing import Any, Self
 
@@ -16,7 +15,7 @@ from vebjax.numerics.batching import in_parallel
 from vebjax.numerics.devices import serial_blas
 
 _LARGEST_GRAM = 4096  # columns, beyond which forming XᵀX takes longer than a sampler's passes over packed ones
-_LARGEST_EXPANDED = 2**26  # entries: half a gigabyte for each copy in double precision
+_LARGEST_EXPANDED = 2**24  # entries: 128 MB for each copy in double precision
 _EXPLAINED = 1e-11  # of a column's squared length: less than this, left after the covariates, is rounding error
 
 
@@ -24,13 +23,16 @@ def _is_swept_packed(n: int, p: int) -> bool:
     return is_wide(n, p) or p > _LARGEST_GRAM
 
 
+def packing_pays(n: int, p: int) -> bool:
+    """Small and tall designs are faster as floating-point numbers, and then as XᵀX."""
+    return _is_swept_packed(n, p) or n * p > _LARGEST_EXPANDED
+
+
 def packed_if_it_pays(X: Any, may_shift: bool) -> PackedMatrix | None:
-    """A user's X, if it holds small whole numbers. Small and tall ones are faster as floats, and then as XᵀX."""
+    """A user's X, if it holds small whole numbers."""
     shape = getattr(X, "shape", ())
-    is_large = len(shape) == 2 and min(shape) > 0 and (_is_swept_packed(*shape) or math.prod(shape) > _LARGEST_EXPANDED)
-    if not is_large or not hasattr(X, "__array__") or np.ma.is_masked(X):
-        return None
-    return packed_if_whole(np.asarray(X), may_shift)
+    is_plain = len(shape) == 2 and min(shape) > 0 and hasattr(X, "__array__") and not np.ma.is_masked(X)
+    return packed_if_whole(np.asarray(X), may_shift) if is_plain and packing_pays(*shape) else None
 
 
 class PackedDesign(ColumnDesign):

@@ -198,7 +198,9 @@ class PackedMatrix:
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         """Some rows as numbers, from a multiple of 4 on."""
-        return self.coding.lowest + self.coding.step * self.codes(slice(None), rows).T
+        count = len(range(self.n)[rows])
+        require_memory(3 * count * self.shape[1], f"expanding {count:,} rows of {self.shape[1]:,} columns")
+        return self.coding.lowest + np.multiply(self.coding.step, self.codes(slice(None), rows).T, order="C")
 
 
 class PackedSource(abc.ABC):

@@ -5,13 +5,15 @@ Those need pandas or matplotlib, which are imported only when asked for.
 
 import dataclasses
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from vebjax.io import validation as check
+from vebjax.numerics.precision import Lazy
 from vebjax.results.archive import write_archive
 from vebjax.results.inference import FitInference
+from vebjax.results.splitting import layout_of, part_of, residuals_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,6 +52,22 @@ class Fit(FitInference):
         from vebjax.results.plots import plot_fit
 
         return plot_fit(self, response)
+
+    def split(self) -> list[Self]:
+        """A batch as one fit for each problem, with no axis of problems. They share the batch's memory."""
+
+        def one(problem: int) -> Self:
+            residuals = None if self.residuals is None else residuals_of(self.residuals.value, problem)
+            return dataclasses.replace(
+                self,
+                parts=[part_of(self.parts, problem)],
+                layout=layout_of(self.layout, problem),
+                notes=list(self.notes),
+                metadata=dict(self.metadata),
+                residuals=None if residuals is None else Lazy.of(residuals),
+            )
+
+        return list(map(one, range(self.layout.count)))
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the fit to one file at `path`, which `vb.load` reads."""

@@ -10,8 +10,10 @@ from vebjax.io import validation as check
 from vebjax.posterior.base import Posterior, tail_levels
 from vebjax.posterior.selection import credible_sets, select_by_error_rate
 from vebjax.results.estimates import FitEstimates, Interval, is_adjusted
+from vebjax.results.layout import Rows
 
 _LEAST_MEMBER = 0.001  # the inclusion probability below which a column adds nothing to a credible set
+_ROW_ENTRIES = 2**24  # of new rows, held at once as numbers
 
 
 class Explained(NamedTuple):
@@ -112,12 +114,25 @@ class FitInference(FitEstimates):
         """One for each covariate."""
         return self._shaped(self._unshrunk[:, self.layout.has_intercept :])
 
-    def _predictor(self, X: np.ndarray, Z: np.ndarray) -> np.ndarray:
-        return self._coef @ X.T + self._unshrunk @ Z.T
+    def _predictor(self, X: Rows, Z: np.ndarray) -> np.ndarray:
+        return (X @ self._coef.T).T + self._unshrunk @ Z.T
+
+    def _predictor_variance(self, X: Rows, Z: np.ndarray) -> np.ndarray:
+        """A few rows at a time, so that packed ones are never expanded whole."""
+        removed, step, pieces = self.layout.covariates, 4 * max(_ROW_ENTRIES // (4 * X.shape[1]), 1), []
+        for first in range(0, len(X), step):
+            rows, own = X[first : first + step], Z[first : first + step]
+            if removed is None:
+                pieces.append(self._variance(rows, np.zeros(len(rows))))
+            else:
+                pieces.append(self._variance(rows - own @ removed.on_X, np.sum((own @ removed.root) ** 2, axis=1)))
+        return np.concatenate(pieces, axis=1)
 
     def predict(self, X: Any, covariates: Any = None) -> np.ndarray:
         """(m,): the posterior mean of y at new rows X, (m, p), with their `covariates` if the fit had any."""
-        return self._shaped(self.layout.family.mean(self._predictor(*self.layout.new_rows(X, covariates))))
+        return self._shaped(
+            self.layout.family.mean(self._predictor(*self.layout.new_rows(X, covariates, self.metadata)))
+        )
 
     def predict_interval(self, X: Any, level: float = 0.95, covariates: Any = None, noise: bool = True) -> Interval:
         """(low, high), each (m,): for a new y at each row of X, (m, p), or with `noise=False` for its mean."""
@@ -125,13 +140,11 @@ class FitInference(FitEstimates):
             raise ValueError("a fit of normal means has no noise variance to predict with: use interval(q)")
         level, (X, Z), family = (
             check.probability("level", level),
-            self.layout.new_rows(X, covariates),
+            self.layout.new_rows(X, covariates, self.metadata),
             self.layout.family,
         )
-        predictor, leverage = self._predictor(X, Z), np.zeros(len(X))
-        if (removed := self.layout.covariates) is not None:
-            X, leverage = X - Z @ removed.on_X, np.sum((Z @ removed.root) ** 2, axis=1)
-        variance = self._variance(X, leverage) + noise * family.variance(predictor, np.reshape(self.sigma2, (-1, 1)))
+        predictor = self._predictor(X, Z)
+        variance = self._predictor_variance(X, Z) + noise * family.variance(predictor, np.reshape(self.sigma2, (-1, 1)))
         half = self._stack(lambda fit: fit.predictive_quantile(level))[:, None] * np.sqrt(variance)
         return self._shaped((family.mean(predictor) - half, family.mean(predictor) + half))
 

@@ -35,10 +35,10 @@ class SummaryFit(Fit):
         Summary statistics fix only the ratio of each column's SD to the trait's. So `trait_sd` is by default found from
         the spread of X, whose rows must then be a sample from the study's population.
         """
-        centre, (X, _) = self.predict(X, covariates), self.layout.new_rows(X, covariates)
-        variance = self._variance(X, np.zeros(len(X)))[0]
+        X, Z = self.layout.new_rows(X, covariates, self.metadata)
+        centre, variance = self._predictor(X, Z)[0], self._predictor_variance(X, Z)[0]
         if noise:
-            unit = self._trait_sd(X) if trait_sd is None else check.positive("trait_sd", trait_sd, (0,))
+            unit = self._trait_sd(X[:]) if trait_sd is None else check.positive("trait_sd", trait_sd, (0,))
             variance = variance + self.unexplained.value * unit**2
         half = normal_quantile(check.probability("level", level)) * np.sqrt(variance)
         return centre - half, centre + half

@@ -104,6 +104,26 @@ def test_factors_are_fitted_and_reported_as_least_squares_has_them(tmp_path):
     assert np.std(predict(tmp_path / "o", respelled, tmp_path / "o") - design @ estimate) < 0.15
 
 
+def test_several_traits_are_each_fitted_on_their_own_samples(tmp_path, monkeypatch):
+    calls, fit = [], vb.fit
+
+    def recorded(X, Y, *arguments, checkpoint, **options):
+        calls.append((Y.shape, checkpoint))
+        return fit(X, Y, *arguments, checkpoint=checkpoint, **options)
+
+    monkeypatch.setattr(vb, "fit", recorded)
+    traits = {"a": TRAIT, "b/c": np.where(np.arange(400) < 10, np.nan, -TRAIT), "d": TRAIT + 2 * COUNTS[:, 5]}
+    pheno = save(SAMPLES.assign(**traits), tmp_path / "in")
+    run("fit", BASE, "--pheno", pheno, "--response", "a,b/c", "--response", "d", "--out", tmp_path / "o", *QUICK)
+    assert calls == [((400, 2), tmp_path / "o.checkpoint"), ((390, 1), tmp_path / "o.checkpoint")]
+    assert not (tmp_path / "o.checkpoint").exists()
+    for name, y in traits.items():
+        prefix, known = tmp_path / f"o.{name.replace('/', '_')}", ~np.isnan(y)
+        alone = fit(COUNTS[known], y[known], vb.SpikeSlab, standardize=False)
+        assert (summary(prefix)["response"], summary(prefix)["n"]) == (name, known.sum())
+        assert_allclose(predict(prefix, BASE, prefix), alone.predict(COUNTS), atol=0.01)
+
+
 def test_fit_genotypes_joined_by_id(tmp_path):
     counts, sex = COUNTS.copy(), np.arange(400) % 2
     counts[:4, 0] = np.nan

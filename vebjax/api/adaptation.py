@@ -10,6 +10,8 @@ import numpy as np
 
 from vebjax.api.slab_evidence import MOST_OBSERVATIONS, Evidence, Observations, evidence, observations_of, rich_sample
 from vebjax.model.design import Design
+from vebjax.numerics.batching import in_parallel
+from vebjax.numerics.devices import CORES
 from vebjax.numerics.precision import Lazy
 from vebjax.posterior.base import SubBatch
 from vebjax.priors.freed import ScaledSpikeSlab, ShiftedScaledSpikeSlab, ShiftedSpikeSlab
@@ -23,6 +25,8 @@ _NUDGE = 0.25  # of the exponent, over which the slope of the likelihood is meas
 _SHARED_UNIT_RANGE = 30.0  # widest over narrowest spread, at which one unit for all columns is as likely as not
 _EQUAL_SPREAD = 0.35  # on the log scale, about the middle: a factor of 2 from narrowest to widest
 _FEWEST = 4.5  # effects in the slab, above which its form can be judged
+_FEWEST_RESPONSES = 8  # of a batch that have a say in its form, however many columns there are
+_SHARED_OBSERVATIONS = 2**15  # from which weighing forms on several cores repays the threads
 _ERROR_EXPONENTS = (-0.5, 0.3, 1.0)  # tried before the exponent is freed
 
 
@@ -128,7 +132,7 @@ class FormSearch:
         self._fits[self.form] = parts
         if len(self._odds) == 1 and not self._may_shift:
             return
-        observations = observations_of(parts, design.p, Lazy(lambda: design.overlap))
+        observations = observations_of(parts, design.p, Lazy(lambda: design.overlap), fewest=_FEWEST_RESPONSES)
         self._scores[self.form.exponent] = scores = self._score(observations)
         means = {form: np.mean([table[form] for table in self._scores.values()]) for form in scores}
         best = max(means, key=lambda form: means[form] + _SWITCH_GAIN * (form.exponent in self._scores))
@@ -139,13 +143,16 @@ class FormSearch:
         return observations.rescaled(self._spread ** (exponent - self.form.exponent))
 
     def _score(self, observations: Observations) -> dict[Form, float]:
-        scores = {}
-        for exponent, log_odds in self._odds.items():
-            rescaled = self._under(observations, exponent)
-            plain = evidence(rescaled)
-            scores[Form(exponent, False)] = log_odds + plain.total
-            if self._may_shift:
-                scores[Form(exponent, True)] = log_odds + plain.total + _margin(evidence(rescaled, offsets=1.0), plain)
+        def weigh(form: Form) -> Evidence:
+            return evidence(self._under(observations, form.exponent), offsets=1.0 if form.is_shifted else None)
+
+        forms = [Form(exponent, bool(shifts)) for exponent in self._odds for shifts in range(1 + self._may_shift)]
+        threads = CORES if observations.x.size > _SHARED_OBSERVATIONS else 1
+        found, scores = dict(zip(forms, in_parallel(weigh, forms, threads), strict=True)), {}
+        for form in forms:
+            plain = found[form._replace(is_shifted=False)]
+            margin = _margin(found[form], plain) if form.is_shifted else 0
+            scores[form] = self._odds[form.exponent] + plain.total + margin
         return scores
 
     def _other_if_it_could_win(self, observations: Observations) -> Form:

@@ -13,6 +13,7 @@ from vebjax.posterior.base import SubBatch
 MOST_OBSERVATIONS = 2048  # over all the problems of a batch that are examined, unless one alone has more
 _MOST_PROBLEMS = 32  # of a batch: more would add time, and change few choices
 _EM_STEPS, _EM_TOLERANCE = 60, 0.02  # in log-likelihood units, a hundredth of what decides a choice
+_MODEST = 1e4  # a squared z-score, up to which single precision gives a log-likelihood within that tolerance
 
 
 class Observations(NamedTuple):
@@ -29,12 +30,12 @@ class Observations(NamedTuple):
 
 
 def observations_of(
-    parts: list[SubBatch], p: int, overlap: Lazy[np.ndarray], wanted: np.ndarray | slice = slice(None)
+    parts: list[SubBatch], p: int, overlap: Lazy[np.ndarray], wanted: np.ndarray | slice = slice(None), fewest: int = 1
 ) -> Observations:
-    """Of the `wanted` coefficients, in the first few problems of the largest part."""
+    """Of the `wanted` coefficients, in the first few problems of the largest part: `fewest`, if it has as many."""
     places, posterior, *_ = max(parts, key=lambda part: np.sum(part.places >= 0))
     fitted = np.flatnonzero(places >= 0)
-    problems = fitted[: np.clip(MOST_OBSERVATIONS // p, 1, _MOST_PROBLEMS)]
+    problems = fitted[: np.clip(MOST_OBSERVATIONS // p, fewest, _MOST_PROBLEMS)]
     t, d = (each[..., wanted].astype(float) for each in posterior.independent_fields(problems, overlap))
     seen = d[0, 0] > 0
     return Observations(t[..., seen] / d[..., seen], 1 / d[..., seen], np.arange(p)[wanted][seen])
@@ -53,10 +54,15 @@ class Evidence(NamedTuple):
 
 def evidence(observations: Observations, widths: Any = 1.0, offsets: Any = None) -> Evidence:
     """Under the likeliest spike-and-slab where effect j's slab has variance s²·widths[j] and mean m·offsets[j]."""
-    x, variance, _ = observations
+    # The ratios are free of units, so these are made of order 1. Single precision is then safe if z-scores are modest.
+    unit = observations.variance.mean(axis=(1, 2), keepdims=True)
+    x, variance = observations.x / np.sqrt(unit), observations.variance / unit
+    is_modest = max(np.max(x * x / variance), 1 / variance.min()) < _MODEST and np.ndim(widths) == np.ndim(offsets) == 0
+    if is_modest:
+        x, variance = x.astype(np.float32), variance.astype(np.float32)
 
     def total(terms: np.ndarray) -> np.ndarray:
-        return terms.sum(axis=(1, 2), keepdims=True) + 1e-300
+        return terms.sum(axis=(1, 2), keepdims=True) + np.finfo(x.dtype).tiny
 
     def centre_under(weights: np.ndarray) -> Any:
         return 0.0 if offsets is None else offsets * total(weights * offsets * x) / total(weights * offsets**2)
@@ -67,7 +73,7 @@ def evidence(observations: Observations, widths: Any = 1.0, offsets: Any = None)
     square = total(weights * ((x - centre) ** 2 + 1e-3 * variance)) / total(included)
     terms = np.full((len(x), x.shape[2]), -np.inf)
     for _ in range(_EM_STEPS):
-        share = np.clip(total(included) / x[0].size, 1e-12, 1 - 1e-12)
+        share = np.clip(total(included) / x[0].size, 1e-12, 1 - max(1e-12, np.finfo(x.dtype).eps))
         precision = 1 / (square * widths + variance)
         excess = (x - centre) ** 2 * precision
         log_odds = (np.log(precision) - excess) / 2 - null_density + np.log(share / (1 - share))
@@ -80,7 +86,7 @@ def evidence(observations: Observations, widths: Any = 1.0, offsets: Any = None)
         centre = centre_under(weights)
         # MacKay's update, which needs far fewer steps than EM's own when the slab is narrow.
         square = square * total(weights * widths * excess) / total(weights * widths)
-    return Evidence(terms, float(included.sum(axis=2).mean()))
+    return Evidence(terms.astype(float), float(included.sum(axis=2).mean()))
 
 
 def rich_sample(null: np.ndarray) -> np.ndarray:

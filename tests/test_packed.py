@@ -60,6 +60,7 @@ def test_a_packed_design_multiplies_as_its_numbers_do(bits, has_gaps):
     assert design.diagonal[7] == 0
     np.testing.assert_allclose(design.diagonal, np.diagonal(gram), atol=1e-9)
     np.testing.assert_allclose(design.times(vectors), vectors @ gram, atol=1e-9)
+    np.testing.assert_allclose(design.energies(vectors), np.sum((vectors @ X.T) ** 2, axis=1))
     np.testing.assert_allclose(design.columns(np.array([5, 1600])), X.T[[5, 1600]], atol=1e-12)
     index, cross = design.nearest
     np.testing.assert_allclose(cross, gram[np.arange(P), index], atol=1e-9)
@@ -144,7 +145,7 @@ def test_a_wide_design_finds_its_neighbours_without_reading_all_pairs(offset, mo
     r = np.abs(np.corrcoef(X.T)) - np.eye(3000)
     assert isinstance(design, PackedDesign) == (not offset)
     assert np.mean(np.isclose(design.nearest_correlations[0], r.max(axis=0))) > 0.995
-    np.testing.assert_array_equal(design.twins, np.argmax(r + np.eye(3000) > 1 - 1e-9, axis=0))
+    np.testing.assert_array_equal(design.twins, np.argmax(np.corrcoef(X.T) > 1 - 1e-9, axis=0))
     assert np.mean(design.overlap) == pytest.approx(np.sum(r**2) / 3000, rel=0.05)
 
     for wanted in (np.arange(3000) % 5 == 0, np.arange(3000) != 11):

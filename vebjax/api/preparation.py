@@ -102,14 +102,10 @@ def _from_codes(X: PackedMatrix, span: Span) -> _Projected:
 def from_rows(X: Any, y: Any, sigma2: Any, intercept: bool, covariates: Any) -> Prepared:
     """With the intercept and the covariates projected out."""
     check.aligned(X=X, y=y, covariates=covariates)
-    source = X if isinstance(X, PackedSource) else None
-    numbers = (
-        X
-        if source is not None
-        else packed_if_it_pays(X, may_shift=bool(intercept)) or check.finite("X", X, (2,), copies=4)
-    )
+    matrix: Any = X if isinstance(X, PackedSource) else packed_if_it_pays(X, may_shift=bool(intercept))
+    matrix = check.finite("X", X, (2,), copies=4) if matrix is None else matrix
     given, usable, batched = check.responses("y", y, copies=3)
-    n, p = numbers.shape
+    n, p = matrix.shape
     check.same_length("y", given.shape[1], "X", n)
     check.require_memory(12 * len(given) * p, f"{len(given)} responses on {p} columns")
     Z = np.ones((n, int(intercept)))
@@ -118,7 +114,12 @@ def from_rows(X: Any, y: Any, sigma2: Any, intercept: bool, covariates: Any) -> 
         check.same_length("covariates", len(extra), "X", n)
         Z = np.column_stack([Z, extra])
 
-    matrix, span = source.packed() if source is not None else numbers, Span.of(Z, intercept)
+    span = Span.of(Z, intercept)
+    if isinstance(matrix, PackedSource):  # read only now that the other arguments are known to be sound
+        matrix = X.packed()
+        columns, metadata = X.names, X.metadata(matrix)
+    else:
+        columns, metadata = check.labels(X, "columns"), {}
     if isinstance(matrix, PackedMatrix) and packing_pays(n, p):
         design, on_X, spread = _from_codes(matrix, span)
     else:
@@ -128,11 +129,9 @@ def from_rows(X: Any, y: Any, sigma2: Any, intercept: bool, covariates: Any) -> 
         xty, yty = design.cross(Y), np.einsum("ri,ri->r", Y, Y)
     problem, places = _regression(design, xty, yty, n - span.root.shape[1], sigma2, usable)
 
-    columns = source.names if source is not None else check.labels(X, "columns")
     names = columns, check.labels(y, "columns"), check.labels(covariates, "columns")
     removed = Covariates(on_y, on_X, span.root)
     layout = Layout(len(Y), batched, n, np.ones(p), design.diagonal == 0, *names, bool(intercept), removed)
-    metadata = source.metadata(matrix) if source is not None else {}
     return Prepared(
         problem, places, layout, np.where(layout.constant, 1, spread), Responses.first_of(given, Y), metadata
     )

@@ -87,11 +87,11 @@ class Veb(Method[Regression]):
 
     def objection(self, problem: Regression) -> Objection:
         sigma2, p = problem.sigma2, problem.design.p
+        if sigma2 is None and problem.n <= p + max(p, _NOISE_FREEDOM):
+            return Objection.to_all(problem, "veb needs more rows")
+        if problem.design.overlap.max() > _OVERLAP:  # which is known without XᵀX
+            return Objection.to_all(problem, _BIASED)
         if sigma2 is None:
-            if problem.n <= p + max(p, _NOISE_FREEDOM):
-                return Objection.to_all(problem, "veb needs more rows")
-            if problem.design.coupling.correlation_square.max() > _OVERLAP:  # which is known without XᵀX
-                return Objection.to_all(problem, _BIASED)
             try:
                 sigma2 = problem.least_squares_variance()
             except TooLargeError:

@@ -42,7 +42,7 @@ class GramDesign(Design):
         return Gram(*as_inputs(self.gram, self.diagonal))
 
     def blocked(self, dtype: type) -> Operator:
-        matrix = np.pad(self.gram.astype(dtype, copy=False), (0, in_whole_blocks(self.p) - self.p))
+        matrix: np.ndarray = np.pad(self.gram.astype(dtype, copy=False), (0, in_whole_blocks(self.p) - self.p))
         return Gram(*as_inputs(matrix, np.diagonal(matrix).copy()))
 
     def rescaled(self, scale: np.ndarray) -> Self:
@@ -101,6 +101,9 @@ class ColumnDesign(Design):
 
     def times(self, vectors: np.ndarray) -> np.ndarray:
         return self.squared.times(vectors) if self._prefers_gram(1) else self.cross(self.fitted(vectors))
+
+    def energies(self, vectors: np.ndarray) -> np.ndarray:
+        return super().energies(vectors) if self._prefers_gram(1) else np.sum(self.fitted(vectors) ** 2, axis=1)
 
     def strips(self) -> Iterator[Strip]:
         if not self._is_wide:
@@ -212,7 +215,8 @@ class MatrixDesign(ColumnDesign):
 
     @cached_property
     def _columns(self) -> Operator:
-        return Columns.of(*as_inputs(np.pad(self.X, ((0, padded(self.n) - self.n), (0, 0))), self.diagonal))
+        X, diagonal = as_inputs(np.pad(self.X, ((0, padded(self.n) - self.n), (0, 0))), self.diagonal)
+        return Columns.of(X, diagonal)
 
     def rescaled(self, scale: np.ndarray) -> Self:
         return type(self)(self.X / scale, self._squared and self._squared.rescaled(scale))

@@ -81,6 +81,10 @@ class Design(abc.ABC):
     def p(self) -> int:
         return len(self.diagonal)
 
+    def energies(self, vectors: np.ndarray) -> np.ndarray:
+        """‖Xβ‖² for each row of `vectors`, (m, p). That may take one pass where `times` takes two."""
+        return np.sum(vectors * self.times(vectors), axis=1)
+
     @cached_property
     def inverse_norms(self) -> np.ndarray:
         """One over each column's length, or 0 for a column of zeros."""

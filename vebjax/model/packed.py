@@ -9,7 +9,7 @@ from vebjax.model.dense import ColumnDesign
 from vebjax.model.neighbours import Scan
 from vebjax.model.operators import Operator, is_wide
 from vebjax.model.packed_columns import PackedColumns
-from vebjax.model.packing import PackedMatrix, blocks_of, packed_if_whole
+from vebjax.model.packing import Coding, PackedMatrix, blocks_of, packed_if_whole
 from vebjax.numerics.arrays import as_inputs
 from vebjax.numerics.batching import in_parallel
 from vebjax.numerics.devices import serial_blas
@@ -118,11 +118,12 @@ class PackedDesign(ColumnDesign):
             return np.pad(values, (0, columns - self.p)).astype(dtype)
 
         basis = np.pad(self.basis, ((0, lanes * words - self.n), (0, 0))).reshape(words, lanes, -1).T
-        means = as_inputs(for_all_columns(matrix.mean_codes))[0] if matrix.missing.any() else None
-        rest = as_inputs(for_all_columns(self.factors), np.ascontiguousarray(basis, dtype), grams, diagonal)
+        means, factors = for_all_columns(matrix.mean_codes), for_all_columns(self.factors)
+        codes, fill, *rest = as_inputs(
+            matrix.words, means, factors, np.ascontiguousarray(basis, dtype), grams, diagonal
+        )
         # Only the width of the codes is compiled in.
-        coding = type(matrix.coding)(matrix.coding.bits)
-        return PackedColumns(as_inputs(matrix.words)[0], means, rest[0], rest[1], rest[2], rest[3], coding)
+        return PackedColumns(Coding(matrix.coding.bits), codes, fill if matrix.missing.any() else None, *rest)
 
     @cached_property
     def _columns(self) -> Operator:

@@ -33,13 +33,13 @@ class PackedColumns(ColumnOperator):
     projection.
     """
 
+    coding: Coding = dataclasses.field(metadata=STATIC)
     words: Array  # (columns, words)
     mean_codes: Array | None  # (columns,), if any entry is missing
     factors: Array  # (columns,)
     basis: Array  # (covariates, lanes, words), orthonormal
     grams: Array
     diagonal: Array
-    coding: Coding = dataclasses.field(metadata=STATIC)
 
     @property
     def pass_cost(self) -> float:

@@ -19,7 +19,7 @@ from vebjax.numerics.batching import in_parallel
 from vebjax.numerics.devices import serial_blas
 
 WORD_BITS = 32
-_TILE_ROWS = 1024  # with a block of columns, a tile that stays in a core's cache
+_TILE_ROWS = 2048  # with a block of columns, a tile that stays in the cache
 _GROUPS = 8  # of blocks, whose sums are added up in a fixed order on any number of cores
 _IN_MEMORY = 2**30  # bytes, beyond which the words lie in a temporary file that the system may page out
 _NUMBERS_A_COLUMN = 2 * BLOCK  # that a fit holds beside the words, at the least: the blocks' Gram matrices, and draws
@@ -67,8 +67,8 @@ def _totals(words: np.ndarray, coding: Coding) -> tuple[np.ndarray, np.ndarray]:
     """For each row of words, the sum of its codes and how many of them are the top one."""
     first_bits = np.uint32(sum(1 << shift for shift in range(0, WORD_BITS, coding.bits)))
     planes = [words >> bit & first_bits for bit in range(coding.bits)]
-    counts = [np.bitwise_count(each).sum(axis=1, dtype=int) for each in (*planes, np.bitwise_and.reduce(planes))]
-    return sum(count << bit for bit, count in enumerate(counts[:-1])), counts[-1]  # type: ignore[return-value]
+    ones = np.bitwise_count([*planes, np.bitwise_and.reduce(planes)]).sum(axis=2, dtype=int)
+    return (1 << np.arange(coding.bits)) @ ones[:-1], ones[-1]
 
 
 def _word_shape(n: int, p: int, coding: Coding) -> tuple[int, int]:
@@ -142,6 +142,7 @@ class PackedMatrix:
     def codes(self, columns: slice | np.ndarray, rows: slice, dtype: type = np.float64) -> np.ndarray:
         """(columns, rows), with missing entries filled. `rows` must start at a multiple of 4."""
         bits, (start, stop, _) = self.coding.bits, rows.indices(self.n)
+        codes: np.ndarray
         if bits >= 8:
             codes = self.words.view(f"<u{bits // 8}")[: self.shape[1]][columns, start:stop].astype(dtype)
         else:
@@ -253,4 +254,4 @@ def packed_if_whole(X: np.ndarray, may_shift: bool) -> PackedMatrix | None:
         return (values - lowest if lowest else values).astype(np.uint8)
 
     bits = next(bits for bits in (2, 4, 8) if high - lowest < 1 << bits)
-    return PackedMatrix.of(read, *X.shape, Coding(bits, float(lowest)), has_gaps=False)
+    return PackedMatrix.of(read, len(X), X.shape[1], Coding(bits, float(lowest)), has_gaps=False)

@@ -56,7 +56,7 @@ class Fit(FitInference):
     def split(self) -> list[Self]:
         """A batch as one fit for each problem, with no axis of problems. They share the batch's memory."""
 
-        def one(problem: int) -> Self:
+        def one(problem: int) -> Any:
             residuals = None if self.residuals is None else residuals_of(self.residuals.value, problem)
             return dataclasses.replace(
                 self,

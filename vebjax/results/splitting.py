@@ -30,7 +30,7 @@ def _posterior_of(posterior: Posterior, row: int) -> Posterior:
 
 def part_of(parts: list[SubBatch], problem: int) -> SubBatch:
     for part in parts:
-        for row in np.flatnonzero(part.places == problem):
+        for row in np.flatnonzero(part.places == problem).tolist():
             return part._replace(places=np.zeros(1, int), posterior=_posterior_of(part.posterior, row))
     raise ValueError(f"problem {problem} of the batch could not be fitted")
 

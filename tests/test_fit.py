@@ -189,7 +189,7 @@ def with_value(array, index, value):
         (lambda: vb.fit_normal_means(MEANS, SE[1:]), "se must be a number, or have shape"),
         (lambda: vb.fit_gram([[1, 2], [2, 1]], [1, 1], 9, 9), "not positive semi-definite"),
         (lambda: vb.fit_gram(np.eye(2), [5, 5], 9, 9), "more than yty"),
-        (lambda: vb.fit(np.broadcast_to(np.int8(1), (10**6, 10**6)), np.ones(10**6)), "needs about 32,000.0 GB"),
+        (lambda: vb.fit(np.broadcast_to(np.int8(1), (10**6, 10**6)), np.ones(10**6)), "needs about 279.0 GB"),
     ],
 )
 def test_bad_input_names_its_cause(call, message):

@@ -9,7 +9,7 @@ import numpy as np
 
 from vebjax.io.validation import require_memory
 from vebjax.model.correlations import ColumnCorrelations, LiveCorrelations, Strip
-from vebjax.model.design import Coupling, Design, in_whole_blocks, padded
+from vebjax.model.design import OWN_SEED, Coupling, Design, in_whole_blocks, padded
 from vebjax.model.neighbours import SKETCH, Scan, across_blocks, scan_blocks
 from vebjax.model.operators import BLOCK, Columns, Gram, Neighbours, Operator, is_wide
 from vebjax.model.resolvents import Spectrum
@@ -137,7 +137,7 @@ class ColumnDesign(Design):
     def _nearest(self) -> Neighbours:
         if not self._is_wide:
             return super()._nearest()
-        combinations = np.random.default_rng(0).standard_normal((SKETCH, self.n), np.float32)
+        combinations = np.random.default_rng(OWN_SEED).standard_normal((SKETCH, self.n), np.float32)
         sketch = self.cross(combinations) * self.inverse_norms
         return across_blocks(self.scan.nearest, sketch, self.columns, self.n, self.inverse_norms)
 
@@ -146,7 +146,7 @@ class ColumnDesign(Design):
 
     def _signs(self, count: int) -> np.ndarray:
         """Random signs estimate sums of squares without XᵀX. They belong to the design, so their seed is fixed."""
-        return np.random.default_rng(0).choice([-1.0, 1.0], (count, self.p))
+        return np.random.default_rng(OWN_SEED).choice([-1.0, 1.0], (count, self.p))
 
     def _coupling(self) -> Coupling:
         if self._prefers_gram(10):

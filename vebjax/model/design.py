@@ -15,6 +15,8 @@ from vebjax.numerics.arrays import as_inputs
 
 NEIGHBOURS = 6  # kept for each column; the sampler offers a swap with one of them a sweep
 NEAR = 0.5  # the least correlation at which two columns are offered swaps
+# For a design's own random numbers. Data simulated from the same seed would follow them, so it is not a usual one.
+OWN_SEED = 0x9E3779B97F4A7C15
 
 
 class Coupling(NamedTuple):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vebjax.model.design import NEAR, NEIGHBOURS, in_whole_blocks
+from vebjax.model.design import NEAR, NEIGHBOURS, OWN_SEED, in_whole_blocks
 from vebjax.model.operators import BLOCK, Neighbours
 from vebjax.numerics.arrays import aligned_zeros, as_inputs
 from vebjax.numerics.batching import in_parallel
@@ -93,7 +93,7 @@ def _candidates(sketch: np.ndarray, weakest: np.ndarray) -> np.ndarray:
     """(2, pairs) of columns in different blocks that may correlate more than the `weakest` of one's neighbours."""
     lengths = np.linalg.norm(sketch, axis=0)
     unit = np.ascontiguousarray((sketch / np.where(lengths > 0, lengths, 1)).T, np.float32)
-    p, random = len(unit), np.random.default_rng(0)  # the design's own numbers, whatever the fit's seed
+    p, random = len(unit), np.random.default_rng(OWN_SEED + 1)
     floor = np.minimum(weakest, 2 * _ALIKE - 1)
 
     def by_signs(directions: np.ndarray) -> np.ndarray:

@@ -75,7 +75,7 @@ def _word_shape(n: int, p: int, coding: Coding) -> tuple[int, int]:
     return in_whole_blocks(p), padded(-(-n // coding.lanes))
 
 
-def require_room(n: int, p: int, coding: Coding) -> None:
+def _require_room(n: int, p: int, coding: Coding) -> None:
     """Refuse a matrix that is too large to fit even when packed."""
     numbers = math.prod(_word_shape(n, p, coding)) / 2 + _NUMBERS_A_COLUMN * p
     require_memory(numbers, f"a design of {n:,} rows and {p:,} columns, even at {coding.bits} bits an entry,")
@@ -112,7 +112,7 @@ class PackedMatrix:
 
         With `has_gaps` the top code marks a missing entry.
         """
-        require_room(n, p, coding)
+        _require_room(n, p, coding)
         words = _zero_words(_word_shape(n, p, coding))
 
         def pack(columns: slice) -> tuple[np.ndarray, np.ndarray]:
@@ -240,6 +240,7 @@ def packed_if_whole(X: np.ndarray, may_shift: bool) -> PackedMatrix | None:
     """X packed, if it holds small whole numbers. Unless `may_shift`, codes must be the numbers themselves."""
     if X.dtype.kind not in "biuf" or _whole_range(X[:2]) is None:
         return None
+    _require_room(len(X), X.shape[1], Coding(2))  # before all of it is read
     pieces = [X[:, columns] for columns in blocks_of(X.shape[1])] if X.flags.f_contiguous else np.array_split(X, 64)
     ranges = in_parallel(_whole_range, filter(np.size, pieces))
     if None in ranges:

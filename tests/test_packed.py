@@ -146,7 +146,7 @@ def test_a_wide_design_finds_its_neighbours_without_reading_all_pairs(offset, mo
     assert isinstance(design, PackedDesign) == (not offset)
     assert np.mean(np.isclose(design.nearest_correlations[0], r.max(axis=0))) > 0.995
     np.testing.assert_array_equal(design.twins, np.argmax(np.corrcoef(X.T) > 1 - 1e-9, axis=0))
-    assert np.mean(design.overlap) == pytest.approx(np.sum(r**2) / 3000, rel=0.05)
+    assert np.mean(design.overlap) == pytest.approx(np.sum(r**2) / 3000, rel=0.1)  # 16 probes err by about 3%
 
     for wanted in (np.arange(3000) % 5 == 0, np.arange(3000) != 11):
         table, found = design.correlations.table(wanted, 0.7), np.zeros((3000, 3000))

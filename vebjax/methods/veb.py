@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vebjax.estimation.likelihood import Fields, objective
+from vebjax.io.validation import TooLargeError
 from vebjax.methods.base import Method, Objection, Options
 from vebjax.methods.exact import solve_all
 from vebjax.methods.interference import Interference, relative_interference, rough_moments
@@ -86,10 +87,15 @@ class Veb(Method[Regression]):
 
     def objection(self, problem: Regression) -> Objection:
         sigma2, p = problem.sigma2, problem.design.p
+        if sigma2 is None and problem.n <= p + max(p, _NOISE_FREEDOM):
+            return Objection.to_all(problem, "veb needs more rows")
+        if problem.design.overlap.max() > _OVERLAP:  # which is known without XᵀX
+            return Objection.to_all(problem, _BIASED)
         if sigma2 is None:
-            if problem.n <= p + max(p, _NOISE_FREEDOM):
-                return Objection.to_all(problem, "veb needs more rows")
-            sigma2 = problem.least_squares_variance()
+            try:
+                sigma2 = problem.least_squares_variance()
+            except TooLargeError:
+                return Objection.to_all(problem, "veb needs least squares, for which the design is too large")
         return Objection(~_fields_are_clean(problem, sigma2), _BIASED)
 
     def objection_after(self, problem: Regression, posterior: Posterior) -> Objection:

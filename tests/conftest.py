@@ -23,6 +23,19 @@ def x64():
         yield
 
 
+@pytest.fixture
+def as_accelerator(monkeypatch):
+    """Take an accelerator's code paths, on whatever device there is."""
+    monkeypatch.setattr("vebjax.numerics.devices.platform", lambda: "gpu")
+    monkeypatch.setattr("vebjax.numerics.batching.platform", lambda: "gpu")
+    monkeypatch.setattr("vebjax.numerics.batching.accelerator_bytes", lambda: 2**30)
+    monkeypatch.setattr("vebjax.numerics.batching._SWEEP_LANES", 8)
+    monkeypatch.setattr("vebjax.numerics.devices._SWEEPS_A_CORE", 0)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture(scope="session")
 def data(request):
     folder = Path(request.config.getoption("--data"))

@@ -49,15 +49,11 @@ def test_studies_and_ld_shards_equal_the_serial_run(processes, devices, tmp_path
 
 @pytest.mark.parametrize("method", ["mean_field", pytest.param("gibbs", marks=pytest.mark.slow)])
 @pytest.mark.filterwarnings("ignore::vebjax.ConvergenceWarning")
-def test_an_accelerators_loops_give_the_answer_of_a_cpus(method, monkeypatch):
+def test_an_accelerators_loops_give_the_answer_of_a_cpus(method, request):
     """Runs are short, since a chain magnifies rounding errors."""
     X, Y, _ = regression(100, 12, rho=0.8, responses=3)
     expected = vb.fit(X, Y, method=method, max_sweeps=20).coef
-    monkeypatch.setattr("vebjax.numerics.devices.platform", lambda: "gpu")
-    monkeypatch.setattr("vebjax.numerics.batching.accelerator_bytes", lambda: 2**30)
-    monkeypatch.setattr("vebjax.numerics.batching._SWEEP_LANES", 8)
-    monkeypatch.setattr("vebjax.numerics.batching.platform", lambda: "gpu")
-    jax.clear_caches()
+    request.getfixturevalue("as_accelerator")
     assert_allclose(vb.fit(X, Y, method=method, max_sweeps=20).coef, expected, atol=1e-5)
 
 

@@ -13,6 +13,7 @@ from helpers import blocks_problem, regression
 from numpy.testing import assert_allclose
 
 import vebjax as vb
+from vebjax.numerics.batching import run_batch
 from vebjax.numerics.devices import agreed
 
 
@@ -47,14 +48,34 @@ def test_studies_and_ld_shards_equal_the_serial_run(processes, devices, tmp_path
         assert_allclose(np.load(tmp_path / f"{rank}.npy"), serial, rtol=1e-6, atol=1e-10)
 
 
-@pytest.mark.parametrize("method", ["mean_field", pytest.param("gibbs", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("method", "prior"),
+    [
+        ("mean_field", None),
+        pytest.param("gibbs", None, marks=pytest.mark.slow),
+        pytest.param("langevin", vb.Normal, marks=pytest.mark.thorough),
+    ],
+)
 @pytest.mark.filterwarnings("ignore::vebjax.ConvergenceWarning")
-def test_an_accelerators_loops_give_the_answer_of_a_cpus(method, request):
+def test_an_accelerators_loops_give_the_answer_of_a_cpus(method, prior, request):
     """Runs are short, since a chain magnifies rounding errors."""
     X, Y, _ = regression(100, 12, rho=0.8, responses=3)
-    expected = vb.fit(X, Y, method=method, max_sweeps=20).coef
+    expected = vb.fit(X, Y, prior, method=method, max_sweeps=20).coef
     request.getfixturevalue("as_accelerator")
-    assert_allclose(vb.fit(X, Y, method=method, max_sweeps=20).coef, expected, atol=1e-5)
+    assert_allclose(vb.fit(X, Y, prior, method=method, max_sweeps=20).coef, expected, atol=1e-5)
+
+
+def test_a_broadcast_row_reaches_every_problem(as_accelerator):
+    shape = 8, 300
+    x, row = np.random.default_rng(0).random(shape), np.linspace(0, 1, shape[1])
+    assert_allclose(vb.batch(jax.numpy.dot)(x, np.broadcast_to(row, shape)), x @ row, rtol=1e-5)
+
+
+def test_a_call_of_fixed_size_fits_an_accelerators_memory(as_accelerator, monkeypatch):
+    monkeypatch.setattr("vebjax.numerics.batching._SWEEP_LANES", 4096)
+    monkeypatch.setattr("vebjax.numerics.batching._in_chunks", lambda compiled, problems, size, mesh: size)
+    row_bytes = 2**20
+    assert run_batch(abs, (), (np.ones(1),), row_bytes=row_bytes, singly=True) * row_bytes < 2**30
 
 
 if __name__ == "__main__":

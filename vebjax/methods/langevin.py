@@ -22,6 +22,7 @@ from vebjax.model.operators import Operator, Response
 from vebjax.model.regression import Regression
 from vebjax.numerics.arrays import Array, key_from, rows
 from vebjax.numerics.batching import run_batch
+from vebjax.numerics.devices import on_cpu
 from vebjax.posterior.base import Posterior, seeds
 from vebjax.posterior.status import Status
 from vebjax.priors.field_summary import FieldSummary
@@ -129,13 +130,15 @@ def _run_langevin(
     def run_segment(run: _Run) -> _Run:
         first, last = ((run.segments + k) * shortest // _SEGMENTS for k in (0, 1))
 
-        def accumulate(index: Array, state: tuple[_Particle, Array]) -> tuple[_Particle, Array]:
+        def accumulate(offset: Array, state: tuple[_Particle, Array]) -> tuple[_Particle, Array]:
             particle, total = state
-            particle = move(index, particle)
+            particle = move(first + offset, particle)
             return particle, total + particle.theta
 
-        particle, total = lax.fori_loop(first, last, accumulate, (run.particle, 0 * run.particle.theta))
-        path, segments = run.path.at[run.segments].set(total / (last - first)), run.segments + 1
+        # Given a constant length, an accelerator need not report to the host after each step. A CPU is slower with one.
+        length = last - first if on_cpu() or shortest % _SEGMENTS else shortest // _SEGMENTS
+        particle, total = lax.fori_loop(0, length, accumulate, (run.particle, 0 * run.particle.theta))
+        path, segments = run.path.at[run.segments].set(total / length), run.segments + 1
         # Testing at every segment would pass by chance sooner or later.
         is_tested = segments % (_SEGMENTS // 2) == 0
         settled = is_tested & (segments >= _SEGMENTS) & has_settled(path, segments, particle.beta)

@@ -12,7 +12,16 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vebjax.numerics.arrays import is_traced, map_in_chunks, rows
-from vebjax.numerics.devices import CORES, accelerator_bytes, all_devices, for_sweeps, local_device, on_cpu, platform
+from vebjax.numerics.devices import (
+    CORES,
+    accelerator_bytes,
+    all_devices,
+    for_sweeps,
+    local_device,
+    on_cpu,
+    platform,
+    send,
+)
 from vebjax.numerics.kernels import jit_with_kernels
 
 # A call takes enough problems to repay its dispatch, and few enough that the cores share the work and memory evenly.
@@ -67,7 +76,7 @@ def _place(tree: Any, mesh: Mesh | None, *axes: str) -> Any:
     """Put arrays on the local device, or on a mesh: split along `axes`, and otherwise copied to each device."""
     if mesh is None:
         device = local_device()
-        return jax.tree.map(lambda x: x if _goes_as_it_is(x) else jax.device_put(x, device), tree)
+        return jax.tree.map(lambda x: x if _goes_as_it_is(x) else send(x, device), tree)
     sharding = NamedSharding(mesh, PartitionSpec(*axes))
     return jax.tree.map(lambda x: jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__), tree)
 
@@ -113,13 +122,13 @@ def run_batch(
     problems = jax.tree.map(lambda x: x if isinstance(x, jax.Array) and not on_cpu() else np.asarray(x), problems)
     count = len(jax.tree.leaves(problems)[0])
     row_bytes += sum(leaf.nbytes for leaf in jax.tree.leaves(problems)) // count
-    with for_sweeps(count) if sweeps else contextlib.nullcontext():
+    with for_sweeps(count) if sweeps or singly else contextlib.nullcontext():
         is_spread = len(all_devices()) > 1 and count > 1
         mesh = Mesh(all_devices(), ("problems",)) if is_spread else None
         local_workers = CORES if on_cpu() else 1
         size = _rows_per_worker(count, mesh.size if mesh else local_workers, row_bytes)
         if singly:
-            size = 1 if on_cpu() else _SWEEP_LANES
+            size = 1 if on_cpu() else _rows_per_worker(_SWEEP_LANES, 1, row_bytes)
         lanes = min(lanes, size) if on_cpu() else size
         compiled = _compiled(function, lanes, mesh, sweeps, platform())
         return _in_chunks(functools.partial(compiled, _place(shared, mesh)), problems, size, mesh)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import psutil
 from threadpoolctl import ThreadpoolController
@@ -46,6 +47,13 @@ def all_devices() -> list[jax.Device]:
     """Those of every process, unless `jax.default_device` names one."""
     chosen = jax.default_device.value
     return [chosen] if isinstance(chosen, jax.Device) else jax.devices(chosen)
+
+
+def send(array: np.ndarray | jax.Array, device: jax.Device) -> jax.Array:
+    """`jax.device_put`, which would copy out every row of a broadcast array and send them all."""
+    if isinstance(array, np.ndarray) and array.strides[:1] == (0,):
+        return jnp.broadcast_to(jax.device_put(array[:1], device), array.shape)
+    return jax.device_put(array, device)
 
 
 @functools.cache

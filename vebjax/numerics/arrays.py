@@ -62,6 +62,11 @@ def rows(tree: Tree, index: Any) -> Tree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def joined(trees: list[Tree]) -> Tree:
+    """Trees of NumPy arrays, end to end. A single one is not copied."""
+    return trees[0] if len(trees) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *trees)
+
+
 def divide(top: Numeric, bottom: Numeric) -> Array:
     """top / bottom, or 0 with a zero gradient where bottom is not positive."""
     return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), 0)
@@ -75,6 +80,16 @@ def take(array: Array, index: Array | int) -> Array:
 def put(array: Array, index: Array | int, value: Array) -> Array:
     """The array with `value` at `index`: the counterpart of `take`."""
     return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+
+
+def take_block(array: Array, index: Array | int, size: int) -> Array:
+    """The `size` rows from row index·size on."""
+    return lax.dynamic_slice_in_dim(array, index * size, size, allow_negative_indices=False)
+
+
+def put_block(array: Array, index: Array | int, rows: Array) -> Array:
+    """The counterpart of `take_block`."""
+    return lax.dynamic_update_slice_in_dim(array, rows, index * len(rows), 0, allow_negative_indices=False)
 
 
 def key_from(seed: Array) -> Array:

@@ -13,8 +13,9 @@ import pytest
 from helpers import blocks_problem, normal_means, regression
 
 import vebjax as vb
+import vebjax.simulate  # before `lowered` looks for the modules that use `run_batch`
 from vebjax.methods.registry import METHODS
-from vebjax.numerics import batching
+from vebjax.numerics.batching import run_batch
 
 pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("ignore::vebjax.VebjaxWarning")]
 PACKAGE = Path(vb.__file__).parent
@@ -39,25 +40,21 @@ def calls_of_run_batch():
 @pytest.fixture
 def lowered(as_accelerator, monkeypatch):
     """Each batch is lowered and checked before it runs. Gives the (file, line) of each call of `run_batch` so far."""
-    callers = set()
+    callers, checked = set(), set()
 
-    @functools.cache
-    def program_of(function, lanes):
-        return jax.jit(functools.partial(batching._over_rows, function, lanes))
+    def checking(function, shared, problems, *options, **keywords):
+        caller = sys._getframe(1)
+        callers.add((caller.f_code.co_filename, caller.f_lineno))
+        if (program := (function, jax.tree.structure((shared, problems)))) not in checked:
+            checked.add(program)
+            lanes = len(jax.tree.leaves(problems)[0])  # an accelerator takes a whole chunk at once
+            whole = jax.jit(functools.partial(run_batch, function, lanes=lanes))
+            assert not host_calls(whole, shared, problems), function
+        return run_batch(function, shared, problems, *options, **keywords)
 
-    def compiled(function, lanes, *_, **__):
-        frame = sys._getframe()
-        while frame.f_code.co_name != "run_batch":
-            frame = frame.f_back
-        callers.add((frame.f_back.f_code.co_filename, frame.f_back.f_lineno))
-
-        def run(*arguments):
-            assert not host_calls(program_of(function, lanes), *arguments), function
-            return program_of(function, lanes)(*arguments)
-
-        return run
-
-    monkeypatch.setattr(batching, "_compiled", compiled)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vebjax.") and hasattr(module, "run_batch"):
+            monkeypatch.setattr(module, "run_batch", checking)
     return callers
 
 

@@ -73,9 +73,11 @@ def test_a_broadcast_row_reaches_every_problem(as_accelerator):
 
 def test_a_call_of_fixed_size_fits_an_accelerators_memory(as_accelerator, monkeypatch):
     monkeypatch.setattr("vebjax.numerics.batching._SWEEP_LANES", 4096)
-    monkeypatch.setattr("vebjax.numerics.batching._in_chunks", lambda compiled, problems, size, mesh: size)
     row_bytes = 2**20
-    assert run_batch(abs, (), (np.ones(1),), row_bytes=row_bytes, singly=True) * row_bytes < 2**30
+    with mock.patch("vebjax.numerics.batching._in_chunks") as in_chunks:
+        run_batch(abs, (), (np.ones(1),), row_bytes=row_bytes, singly=True)
+    *_, size, _ = in_chunks.call_args.args
+    assert size * row_bytes < 2**30
 
 
 if __name__ == "__main__":

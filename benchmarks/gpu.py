@@ -4,7 +4,9 @@ import contextlib
 import functools
 import multiprocessing
 import os
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,7 +17,6 @@ from vebjax.numerics.devices import CORES
 
 N, P = 40_000, 200
 PRIOR = vb.SpikeSlab(0.5, 1.0)
-CPU_DIVISOR = 8  # a CPU is kept busy by a smaller batch
 LEAST_SECONDS = 1.0  # for which a warm call is repeated
 H100_GOAL = 2e6
 
@@ -27,7 +28,7 @@ def on_device(count, dtype):
     return functools.partial(vb.batch(lambda t: vb.estimate(PRIOR, t, d)), t)
 
 
-def from_gram(count, dtype, method, prior=PRIOR):
+def from_gram(count, dtype, method, prior):
     statistics = vb.simulate.replicate(prior, N, P, count)[:4]
     return functools.partial(vb.fit_gram, *statistics, prior, method=method, sigma2=1.0, dtype=dtype, progress=False)
 
@@ -42,30 +43,35 @@ def simulated(count, dtype):
     return functools.partial(vb.simulate.study, PRIOR, [(N, P)], replications=count, dtype=dtype, progress=False)
 
 
-# By part: the row's label, the size of the batch, and what builds the call to time.
+class Row(NamedTuple):
+    label: str
+    count: int  # problems in a batch
+    cpu_count: int  # fewer keep a CPU busy
+    build: Callable  # from the count and the dtype, the call to time
+
+
+def gram_row(method, count, cpu_count, prior=PRIOR):
+    return Row(f"`fit_gram`, `{method}`", count, cpu_count, functools.partial(from_gram, method=method, prior=prior))
+
+
 ROWS = {
-    "core": ("`vb.batch` of `vb.estimate`, fields on the device", 2**18, on_device),
-    "veb": ("`fit_gram`, `veb`", 2**18, functools.partial(from_gram, method="veb")),
-    "means": ("`fit_normal_means`", 2**18, from_means),
-    "study": ("`study`, `veb`, with its draws", 2**18, simulated),
-    "tap": ("`fit_gram`, `tap`", 2**16, functools.partial(from_gram, method="tap")),
-    "mean_field": ("`fit_gram`, `mean_field`", 2**14, functools.partial(from_gram, method="mean_field")),
-    "langevin": (
-        "`fit_gram`, `langevin`",
-        2**13,
-        functools.partial(from_gram, method="langevin", prior=vb.Normal(0.0, 1.0)),
-    ),
-    "gibbs": ("`fit_gram`, `gibbs`", 2**10, functools.partial(from_gram, method="gibbs")),
-    "single": ("`fit_gram`, `tap`, one problem", 1, functools.partial(from_gram, method="tap")),
+    "core": Row("`vb.batch` of `vb.estimate`, fields on the device", 2**18, 2**15, on_device),
+    "veb": gram_row("veb", 2**18, 2**15),
+    "means": Row("`fit_normal_means`", 2**18, 2**15, from_means),
+    "study": Row("`study`, `veb`, with its draws", 2**18, 2**15, simulated),
+    "tap": gram_row("tap", 2**16, 2**13),
+    "mean_field": gram_row("mean_field", 2**14, 2**11),
+    "langevin": gram_row("langevin", 2**13, 2**9, vb.Normal(0.0, 1.0)),
+    "gibbs": gram_row("gibbs", 2**10, 2**4),
+    "single": gram_row("tap", 1, 1),
 }
 
 
 @functools.lru_cache(maxsize=1)
 def compiled_call(part, dtype):
-    _, count, build = ROWS[part]
-    if jax.default_backend() == "cpu":
-        count = max(count // CPU_DIVISOR, 1)
-    call = build(count, dtype)
+    row = ROWS[part]
+    count = row.cpu_count if jax.default_backend() == "cpu" else row.count
+    call = row.build(count, dtype)
     call()
     return count, call
 
@@ -109,14 +115,14 @@ def measure(part, columns, table, _options):
         value = pool.submit(rate, part, dtype).result()
         report(f"{device}, {dtype}", value, H100_GOAL if "H100" in device and part == "core" else -np.inf)
         cells.append(f"{float(f'{value:.2g}'):,.12g}")
-    label, count, _ = ROWS[part]
-    table.append([label, f"{count:,}", *cells])
+    row = ROWS[part]
+    table.append([row.label, f"{row.count:,} ({row.cpu_count:,})", *cells])
 
 
 def main():
     with contextlib.ExitStack() as stack:
         columns = start_columns(stack)
-        header = ["Fits a second", "Batch", *(f"{device}, {dtype}" for device, dtype in columns)]
+        header = ["Fits a second", "Batch (on a CPU)", *(f"{device}, {dtype}" for device, dtype in columns)]
         table = [header, ["---"] * len(header)]
         parts = {part: functools.partial(measure, part, columns, table) for part in ROWS}
         for name, part in parts.items():

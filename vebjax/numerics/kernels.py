@@ -20,7 +20,7 @@ _ALLOWED = contextvars.ContextVar("kernels_allowed", default=False)
 # A kernel cannot hold library fusions, nor operations that are split over threads.
 _KERNEL_OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "",
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter",
     "xla_cpu_multi_thread_eigen": False,
 }
 

@@ -27,10 +27,13 @@ from vebjax.numerics.arrays import Array, choose
 from vebjax.numerics.linalg import eliminate, small_cholesky
 from vebjax.numerics.pytrees import traced_once
 
-SCORING_PASSES = 24  # at the start of warm-up, which take a scoring step towards the bulk of θ's posterior
+SCORING_PASSES = 14  # at the start of warm-up, which take a scoring step towards the bulk of θ's posterior
+TUNED_AFTER = 36  # passes, until which the share's stride is tuned
+_ACCEPTANCE = 0.5  # its aim. A refusal wastes a pass, so this is higher than suits θ alone
+_TUNING_RATE, _STRIDE_LIMITS = 0.6, (0.7, 8.0)
 _OVER_RELAXATION = 1.5  # of that step, since β lags behind θ
-_PLAIN_PERIOD = 10  # one pass in so many leaves θ alone, so that β keeps moving even where proposals fail
-_STEP_LENGTH = 1.7  # over √k, in SDs under the metric; each step is stretched by a random factor from ½ to 1.35
+_PLAIN_PERIOD = 16  # one pass in so many leaves θ alone, so that β keeps moving even where proposals fail
+_STEP_LENGTH = 1.2  # over √k, in SDs under the metric; each step is stretched by a random factor from ½ to 1.35
 _HYPERPRIOR_INFORMATION = 0.2  # for each coordinate, which keeps steps finite where the likelihood is flat
 _GROUPS, _LARGEST_GROUP = 128, 16  # the metric is measured on two coordinates from each of at least so many groups
 
@@ -47,9 +50,9 @@ def _scores(hyper: Hyperprior, z: Array, index: Array, fields: Fields) -> Array:
     return jax.jacfwd(lambda z: log_norms(hyper.decode(z).for_sampling(), index, fields))(z).T
 
 
-def _products(scores: Array) -> Array:
-    """scores·scoresᵀ, without the library call that a matrix product would put in the kernel."""
-    return jnp.sum(scores[:, None] * scores, axis=2)
+def information(hyper: Hyperprior, scores: Array) -> Array:
+    """From scores, (k, coordinates), without the library call that a matrix product would put in the kernel."""
+    return jnp.sum(scores[:, None] * scores, axis=2) + jnp.diag(_HYPERPRIOR_INFORMATION / hyper.widths() ** 2)
 
 
 def _representatives(design: Operator, beta: Array) -> tuple[Array, Array]:
@@ -75,7 +78,7 @@ def _metric(hyper: Hyperprior, design: Operator, response: Response, chain: Chai
     d = design.diagonal[index] / chain.sigma2
     jitter = np.random.default_rng(0).standard_normal(len(index)).astype(d.dtype)
     scores = _scores(hyper, chain.z, index, Fields.of(d * chain.beta[index] + jnp.sqrt(d) * jitter, d))
-    metric = _products(scores * jnp.sqrt(counts)) + jnp.diag(_HYPERPRIOR_INFORMATION / hyper.widths() ** 2)
+    metric = information(hyper, scores * jnp.sqrt(counts))
     return metric.at[-1, -1].add(2 * response.n) if hyper.holds_noise else metric
 
 
@@ -90,7 +93,7 @@ def _scoring_step(
     score = scores.sum(1) + jax.grad(hyper.log_density)(chain.z)
     if hyper.holds_noise:
         score = score.at[-1].add(chain.residual_square(design, response) / chain.sigma2 - response.n)
-    stride = jnp.nan_to_num(eliminate(metric + _products(scores), _OVER_RELAXATION * score)[0])
+    stride = jnp.nan_to_num(eliminate(metric + information(hyper, scores), _OVER_RELAXATION * score)[0])
     excess = jnp.maximum(jnp.max(abs(stride) / hyper.widths()), 1)
     return _moved_to(hyper, chain, hyper.clip(chain.z + stride / excess))
 
@@ -103,7 +106,8 @@ def _stretched(hyper: Hyperprior, metric: Array, step: Array, factor: Array) -> 
     return step + (factor - 1) * step[share] * ridge / ridge[share]
 
 
-def _log_density(root: Array, step: Array, length: Array) -> Array:
+def log_step_density(root: Array, step: Array, length: Array | float = 1.0) -> Array:
+    """Up to a constant, under the normal law of precision root·rootᵀ/length²."""
     square = jnp.sum(jnp.sum(step[:, None] * root, axis=0) ** 2) / length**2
     return jnp.log(jnp.diagonal(root)).sum() - square / 2
 
@@ -119,7 +123,7 @@ def propose(
     if (share := hyper.spec.sparsity_index) is not None:
         step = jnp.where(step[share] * chain.heading < 0, -step, step)
     return Proposal(
-        _stretched(hyper, metric, step, abs(chain.heading)), length, metric, _log_density(root, step, length)
+        _stretched(hyper, metric, step, abs(chain.heading)), length, metric, log_step_density(root, step, length)
     )
 
 
@@ -155,10 +159,14 @@ def settle(
     # The metric differs at the two ends, so the proposal is not symmetric.
     metric_back = _metric(hyper, design, response, proposed)
     step_back = _stretched(hyper, metric_back, proposal.step, 1 / abs(chain.heading))
-    log_odds += _log_density(small_cholesky(metric_back), step_back, proposal.length) - proposal.log_density
+    log_odds += log_step_density(small_cholesky(metric_back), step_back, proposal.length) - proposal.log_density
 
     is_accepted = (proposal.length == 0) | ((randoms.log_uniform < log_odds) & jnp.isfinite(log_odds))
     chain = choose(is_accepted, proposed, chain._replace(heading=-chain.heading))
+    chance = jnp.nan_to_num(jnp.exp(jnp.minimum(log_odds, 0)))
+    is_tuning = (iteration < TUNED_AFTER) & (proposal.length > 0)
+    stride = jnp.clip(abs(chain.heading) * jnp.exp(_TUNING_RATE * (chance - _ACCEPTANCE)), *_STRIDE_LIMITS)
+    chain = chain._replace(heading=jnp.where(is_tuning, jnp.sign(chain.heading) * stride, chain.heading))
 
     def score() -> Chain:
         fields = Fields.of(passed.t, design.diagonal / chain.sigma2)

@@ -31,7 +31,6 @@ class Lengths(NamedTuple):
     """In iterations, apart from `least` and `capacity`, which count one chain's draws."""
 
     warm_up: int
-    thinning: int  # at first; it doubles whenever the record is full
     least: int
     capacity: int
     most: int
@@ -49,7 +48,7 @@ class Outcome(NamedTuple):
 
 class _Schedule(NamedTuple):
     iterations: int
-    thinning: int
+    thinning: int  # it doubles whenever the record is full
     next_test: int
 
 
@@ -64,7 +63,7 @@ class Chains:
         self.problem, self.dispatcher, self.lengths, self.folder = problem, dispatcher, lengths, options.checkpoint
         self.target, self.position = _beginning(problem, dispatcher, options)
         self.record = Record.empty(self._blank_draw(), len(problem), options.chains, lengths.capacity)
-        self.schedule = _Schedule(0, lengths.thinning, lengths.warm_up + lengths.thinning * lengths.least)
+        self.schedule = _Schedule(0, 1, lengths.warm_up + lengths.least)
         unknown, count = np.full(len(problem), np.nan), len(problem)
         self.outcome = Outcome(None, unknown, unknown.copy(), np.full(count, _RUNNING), np.zeros(count, int))
         self.next_save = time.monotonic() + _SECONDS_UNSAVED
@@ -116,6 +115,9 @@ class Chains:
         if done < self.lengths.warm_up:
             count = min(self.lengths.warm_up - done, most * thinning)
             self._run(_span(done, 1, count), is_recorded=False)
+            # One chain's tuning is noisy, so a problem's chains pool theirs.
+            heading = np.asarray(self.position.heading)
+            heading[:] = np.sign(heading) * np.exp(np.log(np.abs(heading)).mean(axis=1, keepdims=True))
         else:
             if not self._room:
                 self.record.drop_every_other(self._active)

@@ -52,8 +52,8 @@ class Dispatcher:
 
     @property
     def share_stride(self) -> float:
-        """How much further than other coordinates the non-zero share steps."""
-        return self.sweeps**0.5
+        """How much further than other coordinates the non-zero share steps, until warm-up has tuned that."""
+        return self.sweeps**0.25
 
     def identity(self) -> tuple:
         """What the draws depend on, beside the chains' own targets and starts."""

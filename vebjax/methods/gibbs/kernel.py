@@ -17,6 +17,7 @@ from vebjax.estimation.hyperprior import Hyperprior
 from vebjax.laws.mixture import Mixture
 from vebjax.methods.gibbs import annealed
 from vebjax.methods.gibbs.collapsed import collapsed_move
+from vebjax.methods.gibbs.conditional import conditional_move
 from vebjax.methods.gibbs.randoms import MoveRandoms, Stream
 from vebjax.methods.gibbs.state import Chain, Position, SamplerDesign, Snapshot
 from vebjax.methods.gibbs.swaps import swap
@@ -28,6 +29,7 @@ from vebjax.priors.base import Prior
 
 _RECORD_ENTRIES = 2**16  # of β, that one call returns
 _COLLAPSE_COST = 1000  # a collapsed move of rank r costs about r²/1000 sweeps, and is made that seldom
+_SWEEPS_A_CONDITIONAL = 4  # a move of θ given β costs about one sweep
 _SWEEPS_A_SWAP = 4  # a round of swaps costs less than a sweep, but matters to fewer coefficients
 
 
@@ -69,7 +71,7 @@ def _before_pass(
     hyper: Hyperprior, design: Operator, iteration: Array, backward: Array, target: Target, chain: Chain
 ) -> _Opening:
     hyper, stream = target.own(hyper), Stream(target.seed, iteration)
-    randoms = stream.for_moves(len(chain.z) if hyper.walks else 0, target.response.n + 2 * hyper.noise_shape)
+    randoms = stream.for_move(0, len(chain.z) if hyper.walks else 0, target.response.n + 2 * hyper.noise_shape)
     conditions = Conditions({}, _prior_at(hyper, chain.z).parameters(), chain.sigma2, stream)
     if not hyper.walks:
         return _Opening(conditions, randoms, None)
@@ -94,6 +96,17 @@ def _swaps(
     return lax.fori_loop(0, rounds, one_round, chain)
 
 
+def _conditional_move(hyper: Hyperprior, design: SamplerDesign, stream: Stream, chain: Chain) -> Array:
+    period = -(-_SWEEPS_A_CONDITIONAL // sweeps_a_pass(design.operator, hyper.spec.prior))
+
+    def move() -> Array:
+        randoms = stream.for_move(1, len(chain.z), jnp.ones_like(chain.sigma2))
+        return conditional_move(hyper, chain.beta, design.is_real, chain.z, randoms)
+
+    is_due = (stream.iteration >= annealed.SCORING_PASSES) & (stream.iteration % period == 0)
+    return lax.cond(is_due, move, lambda: chain.z)
+
+
 def _after_pass(
     hyper: Hyperprior,
     design: SamplerDesign,
@@ -109,6 +122,8 @@ def _after_pass(
         chain = chain._replace(beta=passed.beta, image=passed.image)
     else:
         chain = annealed.settle(hyper, operator, response, chain, proposal, passed, randoms, backward, stream.iteration)
+    if hyper.spec.sparsity_index is not None and not hyper.holds_noise:
+        chain = chain._replace(z=_conditional_move(hyper, design, stream, chain))
     if design.neighbours is not None:
         chain = _swaps(operator, design.neighbours, response, _prior_at(hyper, chain.z), stream, chain)
     if hyper.fits_noise and not hyper.holds_noise:
@@ -135,8 +150,7 @@ def _global_moves(hyper: Hyperprior, design: SamplerDesign, iteration: Array, ta
         return jax.random.fold_in(key_from(target.seed[::-1]), iteration)
 
     if _learns_weights(hyper) and (mixture := (prior := _prior_at(hyper, chain.z)).fixed_components) is not None:
-        is_real = jnp.arange(len(chain.beta)) < design.size
-        odds = jnp.where(is_real[:, None], prior.map(Mixture.origin, chain.beta), 0)
+        odds = jnp.where(design.is_real[:, None], prior.map(Mixture.origin, chain.beta), 0)
         return chain._replace(z=mixture.draw_weights(odds, key()))
     if (factor := design.factor) is None:
         return chain

@@ -11,6 +11,7 @@ from vebjax.estimation.hyperprior import Hyperprior
 from vebjax.io.progress import progress_bar
 from vebjax.io.validation import require_memory
 from vebjax.methods.base import Method, Options
+from vebjax.methods.gibbs.annealed import TUNED_AFTER
 from vebjax.methods.gibbs.chains import Chains, Lengths
 from vebjax.methods.gibbs.collapsed import is_normal_mixture
 from vebjax.methods.gibbs.dispatch import Dispatcher
@@ -32,10 +33,9 @@ _FEW_COLUMNS = 64  # likewise for collinear columns
 _ILL_CONDITIONED = 1000  # a chain forgets its start in about this many sweeps, which is as long as a small run lasts
 
 # Sweeps of a small problem cost next to nothing, so lengths are budgets of coordinate updates, within limits.
-_WARM_UP_UPDATES, _WARM_UP_LIMITS = 2**15, (40, 512)
+_WARM_UP_UPDATES, _WARM_UP_LIMITS = 2**15, (TUNED_AFTER, 512)
 _LEAST_UPDATES, _LEAST_LIMITS = 25_000, (64, 1024)
 _MOST_UPDATES, _PASS_LIMITS = 2.4e7, (2000, 400_000)
-_SWEEPS_A_DRAW = 2  # at least, since successive sweeps are much alike
 _CAPACITY = 3  # times the least number of draws, that are held before every other one is dropped
 _RECORDED, _LEAST_CAPACITY = 2**25, 96  # numbers that one chain records, but never so few draws that tests must fail
 _STORED = 2**26  # numbers kept as draws, over all responses
@@ -51,7 +51,7 @@ def _lengths(problem: Regression, dispatcher: Dispatcher, options: Options) -> L
     # With few rows or blocks of LD an update is cheap, and θ is at its least determined.
     is_cheap = (problem.n <= _FEW_ROWS and not dispatcher.hyper.holds_noise) or problem.design.HAS_CHEAP_UPDATES
     most = options.max_sweeps or int(np.clip(_MOST_UPDATES * (3 if is_cheap else 1) / p, *_PASS_LIMITS))
-    return Lengths(min(warm_up, most // 2), -(-_SWEEPS_A_DRAW // sweeps), least, capacity, most)
+    return Lengths(min(warm_up, most // 2), least, capacity, most)
 
 
 def _collapses(problem: Regression, hyper: Hyperprior) -> bool:

@@ -9,8 +9,8 @@ from jax.extend.random import threefry_2x32
 
 from vebjax.numerics.arrays import Array
 
-# Where each use's counters begin. Sweeps come last, since they need the most.
-_FOR_MOVES, _FOR_SWAPS, _FOR_SWEEPS = 0, 2**16, 2**28
+# Where each use's counters begin. They leave room for 90 million coefficients.
+_FOR_MOVES, _FOR_SWAPS, _FOR_SWEEPS, _FOR_RELOCATIONS = 0, 2**16, 2**28, np.uint32(2**31)
 
 
 class MoveRandoms(NamedTuple):
@@ -37,13 +37,18 @@ class Stream(NamedTuple):
         first, second = self._bits(_FOR_SWEEPS + 2 * size * number.astype(jnp.uint32), size)
         return _uniform(first, dtype), _normal(second, dtype)
 
+    def for_relocation(self, number: Array, dtype: np.dtype, count: int) -> tuple[Array, Array]:
+        """Two rows of so many uniforms, and two normals, for the relocation before that sweep."""
+        bits = jnp.stack(self._bits(_FOR_RELOCATIONS + 2 * (count + 1) * number.astype(jnp.uint32), count + 1))
+        return _uniform(bits[:, :-1], dtype), _normal(bits[:, -1], dtype)
+
     def for_swaps(self, number: Array, size: int, dtype: np.dtype) -> Array:
         """A uniform for each of an even number of coefficients, in the iteration's `number`-th round of swaps."""
         return _uniform(self._bits(_FOR_SWAPS + size * number.astype(jnp.uint32), size // 2).ravel(), dtype)
 
-    def for_moves(self, size: int, freedom: Array) -> MoveRandoms:
-        """For `size` coordinates of θ, and a chi-square with those degrees of freedom."""
-        first, second = self._bits(_FOR_MOVES, size + 3)
+    def for_move(self, number: int, size: int, freedom: Array) -> MoveRandoms:
+        """For the iteration's `number`-th move of θ's `size` coordinates, and a chi-square with that `freedom`."""
+        first, second = self._bits(_FOR_MOVES + 2 * (size + 3) * number, size + 3)
         uniform, normal = _uniform(first, freedom.dtype), _normal(second, freedom.dtype)
         chi_square = _chi_square(freedom, uniform[2], normal[-1])
         return MoveRandoms(normal[:size], uniform[0], jnp.log(uniform[1]), chi_square)

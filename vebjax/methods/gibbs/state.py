@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from vebjax.model.operators import Neighbours, Operator, Response
 from vebjax.numerics.arrays import Array
 
@@ -13,6 +15,10 @@ class SamplerDesign(NamedTuple):
     operator: Operator  # for sweeps
     neighbours: Neighbours | None  # for swaps
     factor: Array | None  # for the collapsed move
+
+    @property
+    def is_real(self) -> Array:
+        return jnp.arange(len(self.operator.diagonal)) < self.size
 
 
 class Position(NamedTuple):

@@ -15,7 +15,9 @@ from jax import lax
 
 from vebjax.estimation.likelihood import Fields, log_norms
 from vebjax.laws.draws import has_spike, plan_draw
+from vebjax.laws.mixture import Mixture
 from vebjax.methods.gibbs.randoms import Stream
+from vebjax.methods.gibbs.relocation import BlockProblem, relocate
 from vebjax.methods.gibbs.state import SamplerDesign
 from vebjax.model.operators import Operator, Swept, Update
 from vebjax.numerics.arrays import Array, take
@@ -25,7 +27,7 @@ from vebjax.priors.base import Prior
 _SWEEP_COST = (
     128  # multiplications of a pass that take as long as a coordinate's draw, for each number that a tilt holds
 )
-_SWEEP_LIMITS = 2, 16
+_MOST_SWEEPS = 10  # beyond which what mixes slowly is between blocks
 _WINDOW = 32  # coefficients tested at once for whether they stay zero
 
 
@@ -50,9 +52,9 @@ class Passed(NamedTuple):
 
 
 def sweeps_a_pass(design: Operator, prior: Prior) -> int:
-    """So many that they take about as long as the pass itself."""
-    least, most = _SWEEP_LIMITS
-    return min(max(round(design.pass_cost / (_SWEEP_COST * prior.for_sampling().cost)), least), most)
+    """An even number, so many that they take about as long as the pass itself."""
+    pairs = round(design.pass_cost / (2 * _SWEEP_COST * prior.for_sampling().cost))
+    return min(max(2 * pairs, 2), _MOST_SWEEPS)
 
 
 def each_chain(design: Operator, function: Callable, *arguments: Any) -> Any:
@@ -61,19 +63,11 @@ def each_chain(design: Operator, function: Callable, *arguments: Any) -> Any:
 
 
 def _sweep(
-    block: Operator,
-    columns: Array,
-    is_real: Array,
-    xty: Array,
-    prior: Prior,
-    precision: Array,
-    randoms: tuple[Array, Array],
-    backward: Array,
-    start: Swept,
+    block: BlockProblem, law_of: Callable[[Array], Mixture], randoms: tuple[Array, Array], backward: Array, start: Swept
 ) -> Swept:
-    """Draw each coefficient of a block given the rest. `columns` holds their numbers in the whole design."""
-    law_of = prior.laws()
-    plans = jax.vmap(lambda j, *own: plan_draw(law_of(j), *own))(columns, block.diagonal * precision, *randoms)
+    """Draw each coefficient of a block given the rest."""
+    gram, columns, is_real, xty, precision = block
+    plans = jax.vmap(lambda j, *own: plan_draw(law_of(j), *own))(columns, gram.diagonal * precision, *randoms)
 
     def update(i: Array, others: Array) -> Array:
         plan, t = jax.tree.map(lambda entries: take(entries, i), plans), (take(xty, i) - others) * precision
@@ -84,8 +78,8 @@ def _sweep(
         return (window(start.beta) == 0) & (is_zero | ~window(is_real))
 
     if on_cpu() and has_spike(law_of(columns[0])):
-        return _sweep_past_zeros(block, update, stays_zero, backward, start)
-    return block.sweep(update, start.beta, start.image, backward)
+        return _sweep_past_zeros(gram, update, stays_zero, backward, start)
+    return gram.sweep(update, start.beta, start.image, backward)
 
 
 def _sweep_past_zeros(block: Operator, update: Update, stays_zero: Callable, backward: Array, start: Swept) -> Swept:
@@ -127,41 +121,41 @@ def _sweep_block(
     conditions: Conditions,
     xty: Array,
     beta: Array,
+    entries: Array,
     image: Array,
 ) -> Passed:
-    """One chain's sweeps of block k. `xty` and `beta` are that block's."""
-    operator, precision = design.operator, 1 / conditions.sigma2
-    block, count = operator.block(k), sweeps_a_pass(operator, family)
+    """One chain's sweeps of block k. `xty`, `beta` and the `entries` of XᵀXβ are that block's."""
+    operator, stream, count = design.operator, conditions.stream, sweeps_a_pass(design.operator, family)
     columns = k * len(beta) + jnp.arange(len(beta), dtype=k.dtype)
-    is_real = columns < design.size
-
-    def fields_of(swept: Swept) -> Fields:
-        return Fields((xty - swept.others) * precision, block.diagonal * precision, is_real)
+    block = BlockProblem(operator.block(k), columns, columns < design.size, xty, 1 / conditions.sigma2)
 
     def sweep_once(number: Array, state: tuple[Swept, Array]) -> tuple[Swept, Array]:
-        start, log_ratios = state
-        prior = conditions.prior_in(family, number + 1)
-        randoms = conditions.stream.for_sweep(k * count + number, len(beta), beta.dtype)
-        swept = _sweep(block, columns, is_real, xty, prior, precision, randoms, backward, start)
+        swept, log_ratios = state
+        before, prior = conditions.prior_in(family, number), conditions.prior_in(family, number + 1)
+        if has_spike(prior.laws()(columns[0])):
+            # After every other sweep of an even number, so that the reverse pass makes the same moves.
+            randoms = functools.partial(stream.for_relocation, k * count + number, beta.dtype)
+            swept = relocate(block, before.laws(), randoms, swept, is_due=number % 2 == 1)
+        swept = _sweep(block, prior.laws(), stream.for_sweep(k * count + number, len(beta), beta.dtype), backward, swept)
         if conditions.path:
-            fields = fields_of(swept)
-            log_ratios += log_norms(prior, columns, fields) - log_norms(
-                conditions.prior_in(family, number), columns, fields
-            )
+            fields = Fields(*block.fields(swept.others), block.is_real)
+            log_ratios += log_norms(prior, columns, fields) - log_norms(before, columns, fields)
         return swept, log_ratios
 
-    start = Swept(beta, operator.entries(image, k), beta)
-    swept, log_ratios = lax.fori_loop(0, count, sweep_once, (start, jnp.zeros_like(beta)))
-    log_ratio = jnp.sum(jnp.where(is_real, log_ratios, 0))
-    return Passed(swept.beta, operator.add_block(image, k, swept.beta - beta), fields_of(swept).t, log_ratio)
+    swept, log_ratios = lax.fori_loop(0, count, sweep_once, (Swept(beta, entries, beta), jnp.zeros_like(beta)))
+    image, (t, _) = operator.add_block(image, k, swept.beta - beta), block.fields(swept.others)
+    return Passed(swept.beta, image, t, jnp.sum(jnp.where(block.is_real, log_ratios, 0)))
 
 
 def sweep_blocks(
     design: SamplerDesign, family: Prior, backward: Array, conditions: Conditions, xty: Array, beta: Array, image: Array
 ) -> Passed:
-    """One pass. Chains that share it take turns on each block, while its columns are in the cache."""
+    """One pass. Chains that share it read each block together, and then take turns to sweep it."""
     operator = design.operator
     count = len(operator.diagonal) // operator.block_size
+
+    # Mapped chain by chain instead, the decoding of packed columns would be hoisted and stored, at thrice the cost.
+    entries_of = jax.vmap(operator.entries, (0, None)) if operator.SHARES_PASSES else operator.entries
 
     def in_order(blocks: Array) -> Array:
         return jnp.where(backward, blocks[::-1], blocks)
@@ -174,6 +168,7 @@ def sweep_blocks(
 
     def visit(image: Array, block: tuple[Array, Array, Array]) -> tuple[Array, Passed]:
         k, *own = block
+        own.append(entries_of(image, k))
         passed = each_chain(
             operator, functools.partial(_sweep_block, design, family, backward, k), conditions, *own, image
         )

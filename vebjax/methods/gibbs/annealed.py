@@ -31,7 +31,7 @@ SCORING_PASSES = 14  # at the start of warm-up, which take a scoring step toward
 TUNED_AFTER = 36  # passes, until which the share's stride is tuned
 _ACCEPTANCE = 0.5  # its aim. A refusal wastes a pass, so this is higher than suits θ alone
 _TUNING_RATE, _STRIDE_LIMITS = 0.6, (0.7, 8.0)
-_OVER_RELAXATION = 1.5  # of that step, since β lags behind θ
+_SCORING_FACTORS = 1.5, 6.0, 24.0, 96.0  # of that step; even the least overshoots, since β lags behind θ
 _PLAIN_PERIOD = 16  # one pass in so many leaves θ alone, so that β keeps moving even where proposals fail
 _STEP_LENGTH = 1.2  # over √k, in SDs under the metric; each step is stretched by a random factor from ½ to 1.35
 _HYPERPRIOR_INFORMATION = 0.2  # for each coordinate, which keeps steps finite where the likelihood is flat
@@ -89,13 +89,23 @@ def _moved_to(hyper: Hyperprior, chain: Chain, z: Array) -> Chain:
 def _scoring_step(
     hyper: Hyperprior, design: Operator, response: Response, chain: Chain, fields: Fields, metric: Array
 ) -> Chain:
-    scores = _scores(hyper, chain.z, jnp.arange(len(chain.beta)), fields)
-    score = scores.sum(1) + jax.grad(hyper.log_density)(chain.z)
-    if hyper.holds_noise:
-        score = score.at[-1].add(chain.residual_square(design, response) / chain.sigma2 - response.n)
-    stride = jnp.nan_to_num(eliminate(metric + information(hyper, scores), _OVER_RELAXATION * score)[0])
-    excess = jnp.maximum(jnp.max(abs(stride) / hyper.widths()), 1)
-    return _moved_to(hyper, chain, hyper.clip(chain.z + stride / excess))
+    """Scores overstate the information where the prior is far too narrow, so longer steps are tried too."""
+    columns, square = jnp.arange(len(chain.beta)), chain.residual_square(design, response)
+
+    def beside_fields(z: Array) -> Array:
+        noise = response._replace(yty=square).null_log_likelihood(hyper.noise_variance(z)) if hyper.holds_noise else 0
+        return hyper.log_density(z) + noise
+
+    scores = _scores(hyper, chain.z, columns, fields)
+    score = scores.sum(1) + jax.grad(beside_fields)(chain.z)
+    stride = jnp.nan_to_num(eliminate(metric + information(hyper, scores), score)[0])
+
+    def attempt(factor: Array) -> tuple[Array, Array]:
+        z = hyper.clip(chain.z + factor * stride / jnp.maximum(factor * jnp.max(abs(stride) / hyper.widths()), 1))
+        return z, log_norms(hyper.decode(z).for_sampling(), columns, fields).sum() + beside_fields(z)
+
+    points, heights = lax.map(attempt, jnp.asarray(_SCORING_FACTORS, stride.dtype))
+    return _moved_to(hyper, chain, points[jnp.argmax(jnp.nan_to_num(heights, nan=-jnp.inf))])
 
 
 def _stretched(hyper: Hyperprior, metric: Array, step: Array, factor: Array) -> Array:

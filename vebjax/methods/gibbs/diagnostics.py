@@ -49,10 +49,9 @@ def mixing(theta: np.ndarray, record: Any) -> Mixing:
 def _fitted_values_agree(record: Any, design: Design) -> bool:
     means, chains = record.beta.mean(axis=1, dtype=float), len(record.beta)
     centre = means.mean(axis=0)
-    deviations = means - centre
-    products = design.times(np.vstack([deviations, centre]))
-    monte_carlo = np.sum(deviations * products[:-1]) / (chains * (chains - 1))
-    posterior = record.energy.mean() - centre @ products[-1]
+    energies = design.energies(np.vstack([means - centre, centre]))
+    monte_carlo = energies[:-1].sum() / (chains * (chains - 1))
+    posterior = record.energy.mean() - energies[-1]
     return bool(monte_carlo <= _FIT_ERROR * max(posterior, record.sigma2.mean()))
 
 
@@ -65,4 +64,4 @@ def _selections_agree(record: Any, design: Design) -> bool:
 
 def chains_agree(record: Any, design: Design) -> bool:
     """For one problem, (chains, draws, ...). Scalars can mix well while chains sit on different sets of columns."""
-    return _fitted_values_agree(record, design) and _selections_agree(record, design)
+    return _selections_agree(record, design) and _fitted_values_agree(record, design)

@@ -92,10 +92,14 @@ def relocate(
 
         weights = jax.vmap(log_weight)(jnp.stack([place, partner, source, partner]), jnp.concatenate([new, old]))
         # The way back must pick the new effect from among those that are large by then.
-        is_large_before, is_large = (both**2 * d[jnp.stack([j, partner])] > _LARGE for j, both in ((source, old), (place, new)))
+        is_large_before, is_large = (
+            both**2 * d[jnp.stack([j, partner])] > _LARGE for j, both in ((source, old), (place, new))
+        )
         count = large.sum(dtype=d.dtype)
         count_after = count + is_large[1] - is_large_before[1]
-        log_odds = weights[0] - weights[2] + jnp.where(has_partner, weights[1] - weights[3], 0) + log(count / count_after)
+        log_odds = (
+            weights[0] - weights[2] + jnp.where(has_partner, weights[1] - weights[3], 0) + log(count / count_after)
+        )
         is_accepted = is_needed & is_large[0] & (log(for_choice[-1]) < log_odds)
 
         # The partner comes first, so that it does no harm where there is none.

@@ -1,6 +1,6 @@
 """From a sampler's draws to its posterior. `draws` is a `Snapshot` of NumPy arrays, (problems, draws, ...)."""
 
-import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from vebjax.posterior.uncertainty import Estimates, widened
 from vebjax.priors.spec import PriorSpec
 
 _SANDWICH_DRAWS = 16  # of the fields, over which the sandwich's median is taken
-_PRODUCT_ENTRIES = 2**24  # of β, multiplied by XᵀX at once
+_PRODUCT_ENTRIES = 2**23  # of β, multiplied by XᵀX at once
 _STRAYING = 3  # times the Monte Carlo variance of the draws' mean, by which averaged tilts may differ from it
 
 
@@ -59,7 +59,7 @@ def _moments(tilted: Moments[np.ndarray], draws: Any, design: Design, twins: np.
     plain = _pooled(draws.beta.mean(axis=1, dtype=float), twins)
     gap = mean - plain
     with serial_blas():
-        energy_of_plain, energy_of_gap = (np.sum(each * design.times(each), axis=1) for each in (plain, gap))
+        energy_of_plain, energy_of_gap = design.energies(np.vstack([plain, gap])).reshape(2, -1)
     error = (draws.energy.mean(axis=1) - energy_of_plain) / draws.energy.shape[1]
     trust = np.clip(_STRAYING * error / np.maximum(energy_of_gap, 1e-300), 0, 1)
     return Moments(plain + trust[:, None] * gap, var, _pooled(tilted.null, twins))
@@ -81,24 +81,30 @@ def _sandwich_ratio(spec: PriorSpec, parameters: dict, draws: Any, t: np.ndarray
     return np.median(ratios, axis=0)
 
 
+def _pieces(table: np.ndarray) -> Iterator[tuple[int, tuple]]:
+    """For an array of (problems, draws, p): each problem, with the place of a few of its draws at a time."""
+    problems, draws, p = table.shape
+    step = max(_PRODUCT_ENTRIES // p, 1)
+    return ((r, np.s_[r, first : first + step]) for r in range(problems) for first in range(0, draws, step))
+
+
 def _fields(problem: Regression, draws: Any) -> np.ndarray:
     """Each coefficient's field in each draw, given the others."""
     design, t = problem.design, np.empty_like(draws.beta)
-    step = max(_PRODUCT_ENTRIES // design.p, 1)
-    for r, first in itertools.product(range(len(t)), range(0, t.shape[1], step)):
-        place = np.s_[r, first : first + step]
+    for r, place in _pieces(t):
         others = design.times(draws.beta[place]) - design.diagonal * draws.beta[place]
         t[place] = (problem.xty[r] - others) / draws.sigma2[place][:, None]
     return t
 
 
 def _share_explained(problem: Regression, draws: Any, t: np.ndarray) -> np.ndarray:
-    shares = []
-    for r, beta in enumerate(draws.beta):
+    shares = np.empty(draws.sigma2.shape)
+    for r, place in _pieces(t):
         # Each draw's fields hold XᵀXβ, which saves a product with the design.
-        product = problem.xty[r] - t[r] * draws.sigma2[r, :, None] + problem.design.diagonal * beta
-        shares.append(problem.share_explained(r, beta * product, beta))
-    return np.stack(shares)
+        beta = draws.beta[place]
+        product = problem.xty[r] - t[place] * draws.sigma2[place][:, None] + problem.design.diagonal * beta
+        shares[place] = problem.share_explained(r, beta * product, beta)
+    return shares
 
 
 def sampled_posterior(problem: Regression, spec: PriorSpec, options: Options, outcome: Outcome) -> SampledPosterior:

@@ -136,7 +136,9 @@ def _sweep_block(
             # After every other sweep of an even number, so that the reverse pass makes the same moves.
             randoms = functools.partial(stream.for_relocation, k * count + number, beta.dtype)
             swept = relocate(block, before.laws(), randoms, swept, is_due=number % 2 == 1)
-        swept = _sweep(block, prior.laws(), stream.for_sweep(k * count + number, len(beta), beta.dtype), backward, swept)
+        swept = _sweep(
+            block, prior.laws(), stream.for_sweep(k * count + number, len(beta), beta.dtype), backward, swept
+        )
         if conditions.path:
             fields = Fields(*block.fields(swept.others), block.is_real)
             log_ratios += log_norms(prior, columns, fields) - log_norms(before, columns, fields)

@@ -10,10 +10,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import vebjax as vb
+from vebjax.laws.draws import plan_draw
 from vebjax.methods.evidence import has_any_signal
-from vebjax.methods.gibbs.randoms import draw_randoms
+from vebjax.methods.gibbs import chains, method
+from vebjax.methods.gibbs.dispatch import Dispatcher
+from vebjax.methods.gibbs.randoms import Stream
 from vebjax.model.dense import MatrixDesign
 from vebjax.model.regression import Regression
+from vebjax.priors.freed import ShiftedSpikeSlab
 from vebjax.priors.spec import PriorSpec
 
 KNOWN = {"method": "gibbs", "fixed": True, "intercept": False}
@@ -31,8 +35,13 @@ def test_matches_enumeration_on_correlated_columns(as_columns, monkeypatch):
     assert_allclose(np.cov(fit.sample(16_000).T) / np.outer(sd, sd), covariance / np.outer(sd, sd), atol=0.15)
 
 
-@pytest.mark.parametrize(("n", "p"), [(30, 6), (6, 8)], ids=["sweeps", "collapsed"])
-def test_the_prior_and_the_noise_are_drawn_from_their_exact_posterior(n, p):
+@pytest.mark.parametrize(
+    ("n", "p", "first", "width"),
+    [(30, 6, 0, 6), (6, 8, 0, 8), pytest.param(30, 6, 253, 512, marks=pytest.mark.thorough)],
+    ids=["sweeps", "collapsed", "blocks"],
+)
+def test_the_prior_and_the_noise_are_drawn_from_their_exact_posterior(n, p, first, width, monkeypatch):
+    """Columns of zeros change nothing, and put the others across the edge of two blocks that chains share."""
     X, y, _ = regression(n, p, rho=0.5, share=0.5, scale=6.0, seed=4)
     unit = np.sqrt(y @ y / np.mean(np.sum(X * X, axis=0)))
     grid = np.array(
@@ -47,14 +56,20 @@ def test_the_prior_and_the_noise_are_drawn_from_their_exact_posterior(n, p):
     )
     logs += (p < n) * np.log(grid[:, 0])
     weights = np.exp(logs - logs.max()) / np.exp(logs - logs.max()).sum()
-    fit = vb.fit(X, y, vb.SpikeSlab, method="gibbs", intercept=False, standardize=False, chains=8)
+    if width > p:
+        monkeypatch.setattr(MatrixDesign, "_prefers_gram", lambda *_: False)
+        monkeypatch.setattr(method, "_collapses", lambda *_: False)
+    X, count = np.pad(X, ((0, 0), (first, width - first - p))), 8 if width == p else 128
+    fit = vb.fit(X, y, vb.SpikeSlab, method="gibbs", intercept=False, standardize=False, chains=count)
     posterior = fit.parts[0].posterior
     null_weight, scale = posterior.theta_draws[0].T
     draws = np.column_stack([null_weight, np.log(scale / unit), np.log(posterior.sigma2_draws[0])])
     sd = np.sqrt(weights @ grid**2 - (weights @ grid) ** 2)
     assert_allclose(draws.mean(axis=0) / sd, weights @ grid / sd, atol=0.12)
     assert_allclose(draws.std(axis=0), sd, rtol=0.15)
-    assert_allclose(1 - posterior.moments.value.null[0], weights @ [fit[3] for fit in fits], atol=0.04)
+    assert_allclose(
+        1 - posterior.moments.value.null[0, first : first + p], weights @ [fit[3] for fit in fits], atol=0.04
+    )
 
 
 def test_swaps_respect_a_prior_that_is_not_symmetric():
@@ -98,24 +113,74 @@ def test_identical_columns_share_equally_and_form_one_credible_set():
     assert groups["triple"] == 1 and groups["other"] < 0.2
 
 
-@pytest.mark.parametrize("prior", [vb.SpikeSlab(0.9, 2.0), vb.SpikeLaplace(0.7, 0.5)], ids=lambda prior: prior.name)
-def test_a_coordinate_is_skipped_only_if_its_draw_would_be_zero(prior, x64):
-    random, law = np.random.default_rng(0), prior.law()
+def test_two_columns_that_imitate_a_third_give_way_to_it():
+    random = np.random.default_rng(3)
+    X = random.standard_normal((40, 8))
+    X[:, 5] = X[:, 1] + X[:, 2] + 0.004 * random.standard_normal(40)
+    y = 30 * X[:, 5] + 5 * random.standard_normal(40)
+    pip = enumerate_spike_slab(X, y, 0.7, 20.0, 25.0)[3]
+    assert 0.05 < pip[1] < 0.5
+    assert_allclose(vb.fit(X, y, vb.SpikeSlab(0.7, 20.0), sigma2=25.0, chains=16, **KNOWN).pip, pip, atol=0.04)
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [ShiftedSpikeSlab(0.9, 0.5, 2.0), vb.SpikeLaplace(0.7, 0.5), vb.ScaleMixture([0.1, 0.8, 0.1], [0.3, 0.0, 2.0])],
+    ids=lambda prior: prior.name,
+)
+def test_a_planned_draw_is_the_tilted_laws_own_and_is_skipped_only_if_zero(prior, x64):
+    random, law = np.random.default_rng(0), prior.for_sampling().law()
     uniform, d = random.random(20_000), np.exp(random.uniform(-5, 8, 20_000))
     t = 2 * np.sqrt(d) * random.standard_normal(len(d))
-    skipped = t**2 < jax.vmap(law.first_part_bound)(uniform, d)
-    draws = jax.vmap(lambda t, d, u: law.tilt(t, d)[1].draw(u, 0 * t + 0.5))(t, d, uniform)
-    assert skipped.mean() > 0.2 and not draws[skipped].any()
+
+    def both(t, d, uniform):
+        plan = plan_draw(law, d, uniform, 0 * t + 0.5)
+        return plan.is_surely_zero(t), plan.draw(law, t), law.tilt(t, d)[1].draw(uniform, 0 * t + 0.5)
+
+    skipped, planned, direct = map(np.asarray, jax.jit(jax.vmap(both))(t, d, uniform))
+    assert skipped.mean() > 0.2 and not direct[skipped].any()
+    assert_allclose(planned, direct, atol=1e-12)
 
 
-def test_dice_have_their_laws(x64):
-    seed, freedom = np.uint32([3, 4]), np.float64(5)
-    randoms = jax.lax.map(lambda iteration: draw_randoms(seed, iteration, 3, 2, freedom), np.arange(20_000))
-    squares = randoms.chi_square[~np.isnan(randoms.chi_square)]
+def test_random_numbers_have_their_laws_and_are_independent(x64):
+    def draw(iteration):
+        stream, dtype, numbers = Stream(np.uint32([3, 4]), iteration), np.dtype(float), 0 * iteration + np.arange(2)
+        moves = [stream.for_move(k, 2, np.float64(5)) for k in range(2)]
+        pairs = [stream.for_sweep(k, 2, dtype) for k in numbers] + [stream.for_relocation(k, dtype) for k in numbers]
+        uniforms = [uniform for uniform, _ in pairs] + [stream.for_swaps(k, 2, dtype) for k in numbers]
+        uniforms += [stream.for_labels(2, dtype), *(move.stretch for move in moves)]
+        return uniforms, [normal for _, normal in pairs] + [move.step for move in moves], moves[0].chi_square
+
+    *tables, squares = jax.jit(jax.vmap(draw))(np.arange(20_000))
+    uniforms, normals, squares = *map(np.column_stack, tables), np.asarray(squares)[~np.isnan(squares)]
     assert len(squares) > 19_000
-    for draws, law in [(randoms.uniform, stats.uniform), (randoms.normal, stats.norm), (squares, stats.chi2(5))]:
+    for draws, law in [(uniforms, stats.uniform), (normals, stats.norm), (squares, stats.chi2(5))]:
         assert stats.kstest(np.ravel(draws), law.cdf).pvalue > 1e-3
-    assert np.abs(np.corrcoef(np.hstack(randoms[:4]).T) - np.eye(11)).max() < 0.03
+    correlations = np.corrcoef(np.hstack([uniforms, normals]).T)
+    assert np.abs(correlations - np.eye(len(correlations))).max() < 0.03
+
+
+def test_a_killed_run_resumes_with_the_same_result(monkeypatch, tmp_path):
+    X, Y, _ = regression(200, 30, rho=0.5, responses=2)
+    run, calls, limit = Dispatcher.run, [], [np.inf]
+
+    def counted(*arguments):
+        if len(calls) == limit[0]:
+            raise KeyboardInterrupt
+        calls.append(None)
+        return run(*arguments)
+
+    monkeypatch.setattr(Dispatcher, "run", counted)
+    monkeypatch.setattr(chains, "_SECONDS_UNSAVED", 0)
+    monkeypatch.setattr(chains, "_WORK_A_SAVE", 0)
+    whole, needed = vb.fit(X, Y, vb.SpikeSlab, method="gibbs"), len(calls)
+    limit[0] = 2 * needed - 1
+    with pytest.raises(KeyboardInterrupt):
+        vb.fit(X, Y, vb.SpikeSlab, method="gibbs", checkpoint=tmp_path)
+    limit[0] = np.inf
+    assert_array_equal(vb.fit(X, Y, vb.SpikeSlab, method="gibbs", checkpoint=tmp_path).coef, whole.coef)
+    assert len(calls) == 2 * needed > 2
+    assert not np.array_equal(vb.fit(X, Y, vb.SpikeSlab, method="gibbs", checkpoint=tmp_path, seed=1).coef, whole.coef)
 
 
 def test_a_nearly_noiseless_fit_is_not_limited_by_single_precision():

@@ -102,6 +102,20 @@ def _weigh(weights: Sequence[Numeric], values: Sequence[ScaledExp]) -> tuple[Arr
     return shift, [weight * value.factor * power for (weight, value), power in zip(pairs, powers, strict=True)]
 
 
+def pick(weights: Array, uniform: Array) -> Array:
+    """The first place at which the running total of the weights, (K,), passes `uniform`, or else the last."""
+
+    def add(state: tuple[Array, Array], weight: Array) -> tuple[tuple[Array, Array], None]:
+        total, place = state
+        return (total + weight, place + (total + weight <= uniform)), None
+
+    # On a CPU, `cumsum` takes time in K².
+    (_, place), _ = lax.scan(
+        add, (jnp.zeros((), weights.dtype), jnp.zeros((), jnp.int32)), lax.stop_gradient(weights[:-1])
+    )
+    return place
+
+
 class Mixture:
     """Σₖ weights[k]·components[k], made from (weight, component) pairs. Its methods take scalars, as a `Component`'s.
 
@@ -180,8 +194,9 @@ class Mixture:
         for weight, component in zip(self.weights, self.components, strict=True):
             value = component.draw(normal)
             if jnp.ndim(weight):
-                index = jnp.sum(cumulative + jnp.cumsum(weight)[:-1] <= uniform)
-                value = take(jnp.broadcast_to(value, jnp.shape(weight)), index)
+                value = take(
+                    jnp.broadcast_to(value, jnp.shape(weight)), pick(jnp.asarray(weight), uniform - cumulative)
+                )
             result = value if result is None else jnp.where(uniform < cumulative, result, value)
             cumulative = cumulative + jnp.sum(weight)
         return result

@@ -24,15 +24,7 @@ class FixedComponents(NamedTuple):
         is_zero = self.positions == 0
         return jnp.where(is_zero, 2, 0.5 / jnp.maximum(jnp.sum(~is_zero), 1))
 
-    def draw_weights(self, odds: Array, key: Array) -> Array:
-        """Draw each coefficient's component from its row of `odds`, (p, K), and the weights given those.
-
-        A row sums to 1, or to 0 if it is to be left out.
-        """
-        label_key, weight_key = jax.random.split(key)
-        cumulative = jnp.cumsum(odds, axis=1)
-        uniform = jax.random.uniform(label_key, (len(odds), 1), odds.dtype)
-        labels = jnp.sum(cumulative[:, :-1] <= uniform * cumulative[:, -1:], axis=1)
-        counts = jnp.bincount(labels, cumulative[:, -1], length=odds.shape[1])
-        weights = jax.random.dirichlet(weight_key, counts + self.concentration, dtype=odds.dtype)
+    def draw_weights(self, counts: Array, key: Array) -> Array:
+        """Given how many coefficients each component gave rise to."""
+        weights = jax.random.dirichlet(key, counts + self.concentration, dtype=counts.dtype)
         return jnp.maximum(weights, _LEAST_WEIGHT)

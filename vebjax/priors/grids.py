@@ -5,7 +5,7 @@ from typing import Self
 import jax.numpy as jnp
 import numpy as np
 
-from vebjax.laws.gaussian import Atom, Gaussian
+from vebjax.laws.gaussian import Atom, Gaussian, Zero
 from vebjax.laws.mixture import Mixture
 from vebjax.numerics.arrays import Array, rows
 from vebjax.numerics.pytrees import pytree
@@ -81,6 +81,9 @@ class ScaleMixture(Grid):
     def law(self) -> Mixture:
         return Mixture((self.weights, Gaussian(0.0, self.scales**2)))
 
+    def for_sampling(self) -> Prior:
+        return _SpikedScales(self.weights, self.scales)
+
     @classmethod
     def starts(cls, summary: FieldSummary) -> Self:
         # Even steps in the log of the observed variance, the scale on which the data tell components apart.
@@ -88,6 +91,16 @@ class ScaleMixture(Grid):
         widest = jnp.log1p((2 * summary.reach / floor) ** 2)
         growth = jnp.linspace(0, widest, SCALES)[1:]
         return cls._on(jnp.append(0, floor * jnp.sqrt(jnp.expm1(growth))))
+
+
+@pytree
+class _SpikedScales(ScaleMixture):
+    """The same law, with its atom at zero set apart, so that a sampler can pass over zeros."""
+
+    def law(self) -> Mixture:
+        is_zero = self.scales == 0
+        slab = jnp.where(is_zero, 0, self.weights), Gaussian(0.0, self.scales**2)
+        return Mixture((jnp.sum(jnp.where(is_zero, self.weights, 0)), Zero()), slab)
 
 
 @pytree

@@ -15,7 +15,7 @@ from jax.scipy.linalg import cho_solve
 
 from vebjax.estimation.hyperprior import Hyperprior
 from vebjax.laws.gaussian import Atom, Gaussian
-from vebjax.laws.mixture import Mixture
+from vebjax.laws.mixture import Mixture, pick
 from vebjax.methods.gibbs.state import Chain
 from vebjax.model.operators import Operator, Response
 from vebjax.numerics.arrays import Array, choose, divide
@@ -54,14 +54,10 @@ def _components(prior: Prior) -> Array:
     return jnp.hstack(columns)
 
 
-def _pick(weights: Array, uniform: Array) -> Array:
-    return jnp.sum(jnp.cumsum(weights, axis=-1)[..., :-1] <= uniform[:, None], axis=1)
-
-
 def _latent_uniforms(prior: Prior, beta: Array, for_labels: Array, positions: Array) -> Array:
     """Uniform numbers under which the prior's weights pick a component that could have given each coefficient."""
     weights = _components(prior)[0]
-    label = _pick(prior.for_sampling().map(Mixture.origin, beta), for_labels)
+    label = jax.vmap(pick)(prior.for_sampling().map(Mixture.origin, beta), for_labels)
     return jnp.cumsum(weights)[label] - weights[label] * jnp.clip(positions, 1e-6, 1 - 1e-6)
 
 
@@ -95,7 +91,7 @@ def collapsed_move(
 
     def evaluate(z: Array, sigma2: Array) -> _Point:
         weights, means, variances = _components(hyper.decode(z))
-        label = _pick(weights, latent)
+        label = jax.vmap(pick, (None, 0))(weights, latent)
         means, variances = means[label], variances[label]
         root = jnp.linalg.cholesky((factor * variances) @ factor.T + sigma2 * jnp.eye(rank, dtype=dtype))
         residual = y - factor @ means

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from vebjax.estimation.hyperprior import Hyperprior
-from vebjax.laws.mixture import Mixture
+from vebjax.laws.mixture import Mixture, pick
 from vebjax.methods.gibbs import annealed
 from vebjax.methods.gibbs.collapsed import collapsed_move
 from vebjax.methods.gibbs.conditional import conditional_move
@@ -25,6 +25,7 @@ from vebjax.methods.gibbs.sweep import Conditions, Passed, each_chain, sweep_blo
 from vebjax.model.operators import Neighbours, Operator, Response
 from vebjax.numerics.arrays import Array, key_from, put, take
 from vebjax.numerics.kernels import as_one_kernel
+from vebjax.numerics.loops import in_turn
 from vebjax.priors.base import Prior
 
 _RECORD_ENTRIES = 2**16  # of β, that one call returns
@@ -143,6 +144,19 @@ def _local_moves(hyper: Hyperprior, design: SamplerDesign, common: Stream, targe
     return each_chain(operator, functools.partial(_after_pass, hyper, design, backward), target, chain, opening, passed)
 
 
+def _component_counts(law: Mixture, design: SamplerDesign, stream: Stream, beta: Array) -> Array:
+    """Draw the component that gave rise to each coefficient. Zeros all go to the same one."""
+    uniform, origin_of_zero = stream.for_labels(len(beta), beta.dtype), law.origin(jnp.zeros((), beta.dtype))
+
+    def count(j: Array, counts: Array) -> Array:
+        label = pick(law.origin(take(beta, j)), take(uniform, j))
+        return put(counts, label, take(counts, label) + (take(beta, j) != 0))
+
+    zeros = jnp.sum((beta == 0) & design.is_real, dtype=beta.dtype)
+    counts = jnp.where(jnp.arange(len(origin_of_zero)) == jnp.argmax(origin_of_zero), zeros, 0)
+    return in_turn(len(beta), count, counts, lambda j, counts: (take(beta, j) == 0, counts))
+
+
 def _global_moves(hyper: Hyperprior, design: SamplerDesign, iteration: Array, target: Target, chain: Chain) -> Chain:
     hyper = target.own(hyper)
 
@@ -150,8 +164,10 @@ def _global_moves(hyper: Hyperprior, design: SamplerDesign, iteration: Array, ta
         return jax.random.fold_in(key_from(target.seed[::-1]), iteration)
 
     if _learns_weights(hyper) and (mixture := (prior := _prior_at(hyper, chain.z)).fixed_components) is not None:
-        odds = jnp.where(design.is_real[:, None], prior.map(Mixture.origin, chain.beta), 0)
-        return chain._replace(z=mixture.draw_weights(odds, key()))
+        counts = as_one_kernel(
+            lambda: _component_counts(prior.law(), design, Stream(target.seed, iteration), chain.beta), True
+        )
+        return chain._replace(z=mixture.draw_weights(counts, key()))
     if (factor := design.factor) is None:
         return chain
     period = max(len(factor) ** 2 // _COLLAPSE_COST, 4) // sweeps_a_pass(design.operator, hyper.spec.prior)

@@ -9,8 +9,8 @@ from jax.extend.random import threefry_2x32
 
 from vebjax.numerics.arrays import Array
 
-# Where each use's counters begin. They leave room for 90 million coefficients.
-_FOR_MOVES, _FOR_SWAPS, _FOR_SWEEPS, _FOR_RELOCATIONS = 0, 2**16, 2**28, np.uint32(2**31)
+# Where each use's counters begin. They leave room for 50 million coefficients.
+_FOR_MOVES, _FOR_SWAPS, _FOR_LABELS, _FOR_SWEEPS, _FOR_RELOCATIONS = np.uint32([0, 2**16, 2**28, 2**29, 2**31])
 
 
 class MoveRandoms(NamedTuple):
@@ -26,7 +26,7 @@ class Stream(NamedTuple):
     seed: Array  # two 32-bit words
     iteration: Array
 
-    def _bits(self, first: Array | int, count: int) -> Array:
+    def _bits(self, first: Array | np.uint32, count: int) -> Array:
         """(2, count), since the cipher takes pairs."""
         key = self.seed[0], self.seed[1] + self.iteration.astype(jnp.uint32)
         counters = jnp.asarray(first, jnp.uint32) + jnp.arange(2 * count, dtype=jnp.uint32)
@@ -37,14 +37,18 @@ class Stream(NamedTuple):
         first, second = self._bits(_FOR_SWEEPS + 2 * size * number.astype(jnp.uint32), size)
         return _uniform(first, dtype), _normal(second, dtype)
 
-    def for_relocation(self, number: Array, dtype: np.dtype, count: int) -> tuple[Array, Array]:
-        """Two rows of so many uniforms, and two normals, for the relocation before that sweep."""
-        bits = jnp.stack(self._bits(_FOR_RELOCATIONS + 2 * (count + 1) * number.astype(jnp.uint32), count + 1))
-        return _uniform(bits[:, :-1], dtype), _normal(bits[:, -1], dtype)
+    def for_relocation(self, number: Array, dtype: np.dtype) -> tuple[Array, Array]:
+        """Four uniforms and four normals, for the relocation before that sweep."""
+        first, second = self._bits(_FOR_RELOCATIONS + 8 * number.astype(jnp.uint32), 4)
+        return _uniform(first, dtype), _normal(second, dtype)
 
     def for_swaps(self, number: Array, size: int, dtype: np.dtype) -> Array:
         """A uniform for each of an even number of coefficients, in the iteration's `number`-th round of swaps."""
         return _uniform(self._bits(_FOR_SWAPS + size * number.astype(jnp.uint32), size // 2).ravel(), dtype)
+
+    def for_labels(self, size: int, dtype: np.dtype) -> Array:
+        """A uniform for each of an even number of coefficients, to pick its component."""
+        return _uniform(self._bits(_FOR_LABELS, size // 2).ravel(), dtype)
 
     def for_move(self, number: int, size: int, freedom: Array) -> MoveRandoms:
         """For the iteration's `number`-th move of θ's `size` coordinates, and a chi-square with that `freedom`."""

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from vebjax.laws.mixture import Mixture
+from vebjax.laws.mixture import Mixture, pick
 from vebjax.model.operators import Operator, Swept
 from vebjax.numerics.arrays import Array, by_precision, choose, put, take
 from vebjax.numerics.loops import unless
@@ -42,18 +42,20 @@ def _slab_precision(law: Mixture, d: Array) -> Array:
     return jnp.maximum(precision, by_precision(d, *_LEAST_PRECISIONS) * d.max())
 
 
-def _any_of(is_allowed: Array, scores: Array) -> Array:
-    return jnp.argmax(jnp.where(is_allowed, scores, -jnp.inf)).astype(jnp.int32)
+def _any_of(weights: Array, uniform: Array) -> tuple[Array, Array]:
+    """A place drawn in proportion to the weights, and whether it has any: all may be zero."""
+    place = pick(weights, uniform * weights.sum())
+    return place, take(weights, place) > 0
 
 
 def relocate(
     block: BlockProblem,
     law_of: Callable[[Array], Mixture],
-    randoms: Callable[[int], tuple[Array, Array]],
+    randoms: Callable[[], tuple[Array, Array]],
     state: Swept,
     is_due: Array,
 ) -> Swept:
-    """`randoms(count)` gives two rows of so many uniforms, and two normals."""
+    """`randoms()` gives four uniforms and four normals."""
     gram, size, d = block.gram, len(state.beta), block.gram.diagonal * block.precision
     large = state.beta**2 * d > _LARGE
     is_needed = is_due & large.any()
@@ -66,10 +68,10 @@ def relocate(
         return lax.fori_loop(0, len(places), assign, state)
 
     def move(state: Swept) -> Swept:
-        (for_choice, for_place), normal = randoms(size + 1)
-        source = _any_of(large, for_choice[:size])
+        uniform, normal = randoms()
+        source, has_source = _any_of(large.astype(d.dtype), uniform[0])
         others = (state.beta != 0) & (jnp.arange(size) != source)
-        partner, has_partner = _any_of(others, for_place[:size]), others.any()
+        partner, has_partner = _any_of(others.astype(d.dtype), uniform[1])
         old = jnp.stack([take(state.beta, source), jnp.where(has_partner, take(state.beta, partner), 0)])
 
         # The fields without the two effects, and then with the partner summed out.
@@ -79,8 +81,8 @@ def relocate(
         partner_t, partner_d = take(t, partner), take(d, partner) + slab
         own_t, own_d = t - coupling * partner_t / partner_d, d + slab - coupling**2 / partner_d
 
-        gumbel = -log(-log(for_place[:size]))  # its entries at empty columns had no part in choosing the partner
-        place = _any_of(block.is_real & ~others, (own_t**2 / own_d - log(own_d)) / 2 + gumbel)
+        log_odds = jnp.where(block.is_real & ~others, own_t**2 / own_d / 2, -jnp.inf)
+        place, has_place = _any_of(jnp.exp(log_odds - log_odds.max()) * lax.rsqrt(own_d), uniform[2])
         effect = take(own_t, place) / take(own_d, place) + normal[0] * lax.rsqrt(take(own_d, place))
         partner_effect = (partner_t - take(coupling, place) * effect) / partner_d + normal[1] * lax.rsqrt(partner_d)
         new = jnp.stack([effect, jnp.where(has_partner, partner_effect, 0)])
@@ -100,7 +102,7 @@ def relocate(
         log_odds = (
             weights[0] - weights[2] + jnp.where(has_partner, weights[1] - weights[3], 0) + log(count / count_after)
         )
-        is_accepted = is_needed & is_large[0] & (log(for_choice[-1]) < log_odds)
+        is_accepted = is_needed & has_source & has_place & is_large[0] & (log(uniform[3]) < log_odds)
 
         # The partner comes first, so that it does no harm where there is none.
         places = jnp.stack([partner, source, place])

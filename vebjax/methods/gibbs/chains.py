@@ -98,11 +98,10 @@ class Chains:
 
     def _blank_draw(self) -> Snapshot:
         """β is recorded in single precision, until a chain is run in double."""
-        scalar, z = np.zeros((), current_dtype()), self.position.z[0, 0].astype(current_dtype())
-        parameters = jax.tree.map(lambda x: x[0, 0].astype(current_dtype()), self.target.centre)
-        return Snapshot(
-            *as_inputs(np.zeros(self.problem.design.p, np.float32), scalar, z), parameters, *as_inputs(scalar, scalar)
-        )
+        dtype, beta = current_dtype(), np.zeros(self.problem.design.p, np.float32)
+        parameters, z = jax.tree.map(lambda x: x[0, 0].astype(dtype), (self.target.centre, self.position.z))
+        effects, scalar = as_inputs(beta, np.zeros((), dtype))
+        return Snapshot(effects, scalar, z, parameters, energy=scalar, residual_square=scalar)
 
     def _is_spent(self) -> bool:
         """Whether one more draw would pass the limit. A full record doubles the thinning first."""

@@ -81,9 +81,9 @@ class Dispatcher:
             index[:, design.p :] = np.arange(design.p, self.columns)
             neighbours = Neighbours(*as_inputs(index, _padded(np.asarray(neighbours.cross), self.columns)))
         factor = None if self.factor is None else as_inputs(_padded(self.factor, self.columns))[0]
-        operator = design.blocked(np.dtype(dtype).type)
+        operator, (size,) = design.blocked(np.dtype(dtype).type), as_inputs(np.int32(design.p))
         with precision(dtype):
-            return jax.device_put(SamplerDesign(*as_inputs(np.int32(design.p)), operator, neighbours, factor), host())
+            return jax.device_put(SamplerDesign(size, operator, neighbours, factor), host())
 
     def run(self, dtype: str, span: Span, target: Any, position: Any) -> tuple[Any, Any]:
         """Arguments are (problems, chains, ...), as are the new `Position` and the `Snapshot` of the span's draws."""

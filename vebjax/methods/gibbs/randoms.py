@@ -10,7 +10,7 @@ from jax.extend.random import threefry_2x32
 from vebjax.numerics.arrays import Array
 
 # Where each use's counters begin. They leave room for 50 million coefficients.
-_FOR_MOVES, _FOR_SWAPS, _FOR_LABELS, _FOR_SWEEPS, _FOR_RELOCATIONS = np.uint32([0, 2**16, 2**28, 2**29, 2**31])
+_FOR_MOVES, _FOR_SWAPS, _FOR_LABELS, _FOR_SWEEPS, _FOR_RELOCATIONS = map(np.uint32, (0, 2**16, 2**28, 2**29, 2**31))
 
 
 class MoveRandoms(NamedTuple):

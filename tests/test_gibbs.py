@@ -151,7 +151,7 @@ def test_random_numbers_have_their_laws_and_are_independent(x64):
         uniforms += [stream.for_labels(2, dtype), *(move.stretch for move in moves)]
         return uniforms, [normal for _, normal in pairs] + [move.step for move in moves], moves[0].chi_square
 
-    *tables, squares = jax.jit(jax.vmap(draw))(np.arange(20_000))
+    *tables, squares = jax.lax.map(draw, np.arange(20_000))
     uniforms, normals, squares = *map(np.column_stack, tables), np.asarray(squares)[~np.isnan(squares)]
     assert len(squares) > 19_000
     for draws, law in [(uniforms, stats.uniform), (normals, stats.norm), (squares, stats.chi2(5))]:

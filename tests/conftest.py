@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import jax
@@ -10,6 +11,15 @@ os.environ.setdefault("MPLBACKEND", "agg")
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the simulations and the exhaustive tables")
     parser.addoption("--data", default=Path(__file__).parents[2] / "shared" / "data", help="the folder of public data")
+
+
+def pytest_configure(config):
+    """One temporary cache for the run, which its workers and subprocesses inherit."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="vebjax-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["VEBJAX_CACHE_DIR"] = folder.name
+        os.environ.pop("VEBJAX_CACHE_MB", None)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -33,6 +43,6 @@ def data(request):
 
 @pytest.fixture(scope="module", autouse=True)
 def _release_compiled_code():
-    """Hundreds of compiled programs would exhaust the memory maps of one process."""
+    """Hundreds of programs from the tests' own calls of `jax.jit` would exhaust the memory maps of one process."""
     yield
     jax.clear_caches()

@@ -3,7 +3,6 @@ import sys
 import warnings
 
 import jax
-import platformdirs
 import typer
 
 from vebjax.cli import demo, fit, predict, sumstats
@@ -20,9 +19,6 @@ for command in (demo.demo, fit.fit, sumstats.sumstats, predict.predict):
 
 
 def main() -> None:
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("vebjax") / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # A short run is mostly imports and tracing, a fifth of which would go on collections and on source locations.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     gc.set_threshold(500_000)

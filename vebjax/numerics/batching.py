@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from vebjax.numerics.arrays import is_traced, map_in_chunks, rows
 from vebjax.numerics.devices import CORES, accelerator_bytes, all_devices, for_sweeps, local_device, on_cpu, platform
 from vebjax.numerics.kernels import jit_with_kernels
+from vebjax.numerics.programs import MOST_LOADED, Jitted
 
 # A call takes enough problems to repay its dispatch, and few enough that the cores share the work and memory evenly.
 _CPU_CHUNK_ROWS = 256
@@ -51,16 +52,20 @@ def _over_rows(function: Callable, lanes: int, shared: tuple, chunk: tuple) -> A
     return lax.map(lambda problem: one(*problem), chunk) if lanes == 1 else map_in_chunks(one, chunk, lanes)
 
 
-@functools.lru_cache(maxsize=512)
-def _compiled(function: Callable, lanes: int, mesh: Mesh | None, sweeps: bool, _platform: str) -> Callable:
-    """`_platform` only keys the cache: traced code differs between a CPU and an accelerator."""
-    run = functools.partial(_over_rows, function, lanes)
-    jit: Callable = jit_with_kernels if sweeps else jax.jit
-    if mesh is None:
-        return jit(run)
+def _over_mesh(mesh: Mesh, run: Callable, shared: tuple, chunk: tuple) -> Any:
     split = PartitionSpec("problems")
     sharded = jax.shard_map(run, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False)
-    return jit(sharded, out_shardings=NamedSharding(mesh, PartitionSpec()))
+    return sharded(shared, chunk)
+
+
+@functools.lru_cache(maxsize=MOST_LOADED)
+def _jitted(function: Callable, lanes: int, mesh: Mesh | None, sweeps: bool, _platform: str) -> Jitted:
+    """`_platform` only keys the cache: the options differ between a CPU and an accelerator."""
+    run = functools.partial(_over_rows, function, lanes)
+    jit: Callable = jit_with_kernels if sweeps else Jitted
+    if mesh is None:
+        return jit(run)
+    return jit(functools.partial(_over_mesh, mesh, run), out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
 def _place(tree: Any, mesh: Mesh | None, *axes: str) -> Any:
@@ -121,23 +126,27 @@ def run_batch(
         if singly:
             size = 1 if on_cpu() else _SWEEP_LANES
         lanes = min(lanes, size) if on_cpu() else size
-        compiled = _compiled(function, lanes, mesh, sweeps, platform())
-        return _in_chunks(functools.partial(compiled, _place(shared, mesh)), problems, size, mesh)
+        jitted = _jitted(function, lanes, mesh, sweeps, platform())
+        return _in_chunks(jitted, _place(shared, mesh), problems, size, mesh)
 
 
-def _in_chunks(compiled: Callable, problems: tuple, size: int, mesh: Mesh | None) -> Any:
-    """Call `compiled` on `size` problems a device at a time, and join the results."""
+def _in_chunks(jitted: Jitted, shared: tuple, problems: tuple, size: int, mesh: Mesh | None) -> Any:
+    """Call `jitted` on `size` problems a device at a time, and join the results."""
     count = len(jax.tree.leaves(problems)[0])
     size *= mesh.size if mesh else 1
 
-    def run(start: int) -> Any:
+    def chunk_from(start: int) -> tuple:
         end = start + size
         # The last chunk is filled by repeating the last problem.
         index = slice(start, end) if end <= count else np.minimum(np.arange(start, end), count - 1)
         chunk = rows(problems, index)
-        if mesh or not on_cpu():
-            chunk = _place(chunk, mesh, "problems")
-        return jax.device_get(compiled(chunk))
+        return _place(chunk, mesh, "problems") if mesh or not on_cpu() else chunk
+
+    first = chunk_from(0)
+    compiled = jitted.prepared(shared, first)
+
+    def run(start: int) -> Any:
+        return jax.device_get(compiled(shared, chunk_from(start) if start else first))
 
     local_threads = CORES if on_cpu() else _STREAMS
     threads = 1 if mesh else local_threads  # processes must make their calls in one order

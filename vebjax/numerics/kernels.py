@@ -5,6 +5,7 @@ unasked. Before, it must be asked.
 """
 
 import contextvars
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from vebjax.numerics.devices import on_cpu
+from vebjax.numerics.programs import Jitted
 
 Result = TypeVar("Result")
 _ALLOWED = contextvars.ContextVar("kernels_allowed", default=False)
@@ -29,19 +31,19 @@ def _must_ask() -> bool:
     return on_cpu() and jax.__version_info__ < (0, 11)
 
 
-def jit_with_kernels(function: Callable, **options: Any) -> Callable:
-    """`jax.jit` in which `as_one_kernel` is heeded."""
+def _with_kernels(function: Callable, *arguments: Any) -> Any:
+    token = _ALLOWED.set(True)
+    try:
+        return function(*arguments)
+    finally:
+        _ALLOWED.reset(token)
+
+
+def jit_with_kernels(function: Callable, **options: Any) -> Jitted:
+    """`Jitted`, in which `as_one_kernel` is heeded."""
     if not _must_ask():
-        return jax.jit(function, **options)
-
-    def traced(*arguments: Any) -> Any:
-        token = _ALLOWED.set(True)
-        try:
-            return function(*arguments)
-        finally:
-            _ALLOWED.reset(token)
-
-    return jax.jit(traced, compiler_options=_KERNEL_OPTIONS, **options)
+        return Jitted(function, **options)
+    return Jitted(functools.partial(_with_kernels, function), compiler_options=_KERNEL_OPTIONS, **options)
 
 
 def as_one_kernel(loops: Callable[[], Result], is_plain: bool) -> Result:

@@ -1,7 +1,7 @@
 """Work in a chosen precision without touching JAX's global settings."""
 
 import contextlib
-import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -31,16 +31,22 @@ class Lazy(Generic[Value]):
     """A value that is computed when first asked for, in the precision of the moment it was promised."""
 
     def __init__(self, compute: Callable[[], Value]) -> None:
-        self._compute, self._dtype = compute, current_dtype()
+        self._compute: Callable[[], Value] | None = compute
+        self._dtype = current_dtype()
+        self._lock = threading.RLock()  # its own: before Python 3.12, `cached_property` has one for all instances
 
     @classmethod
     def of(cls, value: Value) -> "Lazy[Value]":
         return cls(lambda: value)
 
-    @functools.cached_property
+    @property
     def value(self) -> Value:
-        with precision(self._dtype):
-            return self._compute()
+        with self._lock:
+            if self._compute is not None:
+                with precision(self._dtype):
+                    self._value = self._compute()
+                self._compute = None  # which frees what it closed over
+        return self._value
 
     def __reduce__(self) -> tuple:
         return Lazy.of, (self.value,)

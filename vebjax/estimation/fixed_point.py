@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
 from vebjax.estimation.likelihood import Fields, objective
 from vebjax.estimation.solver import position, stationarity
 from vebjax.model.operators import Response
 from vebjax.numerics.arrays import Array
 from vebjax.numerics.implicit import attach_fixed_point
+from vebjax.numerics.krylov import gmres
 from vebjax.numerics.linalg import inverse
 from vebjax.priors.base import Prior
 from vebjax.priors.field_summary import FieldSummary
@@ -81,17 +83,6 @@ class _FitInputs(NamedTuple):
     noise_unit: Array
 
 
-class _SiteInputs(NamedTuple):
-    """What the sites depend on when θ and σ² are given."""
-
-    hyper: Array  # θ, and then the change in log σ² if that is fitted
-    spec: PriorSpec
-    design: Any
-    response: Response
-    sigma2: Array
-    unit: Array
-
-
 def _scaled(sites: Any, factor: Array) -> Any:
     return jax.tree.map(lambda site: site * factor, sites)
 
@@ -158,30 +149,29 @@ def linear_response(
     unit = FieldSummary(*fields).error
     theta = spec.prior.theta(spec.fixed)
     k = len(theta)
+    point, unflatten = ravel_pytree(_scaled(sites, 1 / unit))
 
-    def unpack(point: Any, inputs: _SiteInputs) -> tuple[Prior, Array, Cavity]:
-        prior = inputs.spec.prior.with_theta(inputs.hyper[:k], inputs.spec.fixed)
-        sigma2 = inputs.sigma2 * jnp.exp(inputs.hyper[k:].sum())  # the sum is empty if σ² is given
-        sites = _scaled(point, inputs.unit)
-        return prior, sigma2, fixed_point.cavity(inputs.design, inputs.response, sites, prior, sigma2)
-
-    def update(point: Any, inputs: _SiteInputs) -> Any:
-        prior, _, cavity = unpack(point, inputs)
-        matched = fixed_point.match(prior, _scaled(point, inputs.unit), cavity.fields)
-        return _scaled(matched, 1 / inputs.unit)
-
-    def outcomes(hyper: Array) -> tuple[Array, Array, Array]:
-        """The score, E[β] and the share of variance explained."""
-        inputs = _SiteInputs(hyper, spec, design, response, sigma2, unit)
-        point = attach_fixed_point(update, _scaled(sites, 1 / unit), inputs)
-        prior, noise, cavity = unpack(point, inputs)
+    def at(point: Array, hyper: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+        """The updated sites, and the score, E[β] and the share of variance explained."""
+        prior = spec.prior.with_theta(hyper[:k], spec.fixed)
+        noise = sigma2 * jnp.exp(hyper[k:].sum())  # the sum is empty if σ² is given
+        sites = _scaled(unflatten(point), unit)
+        cavity = fixed_point.cavity(design, response, sites, prior, noise)
+        updated, _ = ravel_pytree(_scaled(fixed_point.match(prior, sites, cavity.fields), 1 / unit))
         score = jax.grad(lambda x: objective(prior.with_theta(x, spec.fixed), cavity.fields))(hyper[:k])
         noise_score = (cavity.residual_square / noise + cavity.freedom - response.n) / 2
         means = prior.tilt(cavity.fields.t, cavity.fields.d).mean
         residual = cavity.residual_square + noise * cavity.freedom  # E‖y − Xβ‖²
         energy = residual - response.yty + 2 * means @ response.xty  # E‖Xβ‖²
-        return jnp.append(score, noise_score)[: len(hyper)], means, energy / (energy + residual)
+        return updated, (jnp.append(score, noise_score)[: len(hyper)], means, energy / (energy + residual))
 
     hyper = jnp.append(theta, jnp.zeros(int(fits_noise), theta.dtype))
-    slope, of_means, of_share = jax.jacfwd(outcomes)(hyper)
-    return LinearResponse(-(slope + slope.T) / 2, of_means.T, of_share)
+    _, linear = jax.linearize(at, point, hyper)
+
+    def slopes_along(direction: Array) -> tuple[Array, Array, Array]:
+        push, _ = linear(jnp.zeros_like(point), direction)
+        move = gmres(lambda change: change - linear(change, jnp.zeros_like(hyper))[0], push)
+        return linear(move, direction)[1]
+
+    slope, of_means, of_share = jax.vmap(slopes_along)(jnp.eye(len(hyper), dtype=hyper.dtype))
+    return LinearResponse(-(slope + slope.T) / 2, of_means, of_share)

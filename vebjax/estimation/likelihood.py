@@ -95,6 +95,7 @@ def _interpolation(position: Array, size: int, order: int) -> tuple[Array, Array
     return first.astype(jnp.int32)[..., None] + jnp.arange(order, dtype=jnp.int32), weights
 
 
+@jax.jit  # so that it and its derivatives are traced once, for all the programs that use them
 def log_norms(prior: Prior, index: Array, fields: Fields) -> Array:
     """F for each field, (m,), where `index`, (m,), says which coefficients they belong to."""
     law_of = prior.laws()

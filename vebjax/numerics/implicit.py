@@ -5,18 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from vebjax.numerics.arrays import Array, Tree, by_precision, divide
+from vebjax.numerics.arrays import Array, Tree
+from vebjax.numerics.krylov import gmres
 
 Solver = Callable[[Callable[[Array], Array], Array, Array], Array]
-
-# Relative residuals at which GMRES stops, in float64 and float32: each a little above what rounding allows.
-_GMRES_TOLERANCES = 1e-9, 1e-4
-_GMRES_RESTART = 60  # Krylov vectors held at once, which bounds the memory
-_GMRES_CYCLES = 20  # restarts before it gives up
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -38,24 +33,9 @@ def _attach_jvp(residual: Callable, solve: Solver, primals: tuple, tangents: tup
     return root, -solve(lambda x: residual(x, inputs), root, residual_tangent)
 
 
-def _gmres(operator: Callable[[Array], Array], right: Array) -> Array:
-    # GMRES has absolute thresholds, so it is given a right-hand side of unit length.
-    length = jnp.linalg.norm(right)
-    tolerance = by_precision(right, *_GMRES_TOLERANCES)
-    solution, _ = jax.scipy.sparse.linalg.gmres(
-        operator,
-        divide(right, length),
-        tol=tolerance,
-        restart=_GMRES_RESTART,
-        maxiter=_GMRES_CYCLES,
-        solve_method="incremental",
-    )
-    return solution * length
-
-
 def _solve_matrix_free(function: Callable[[Array], Array], x: Array, right: Array) -> Array:
     _, jacobian_times = jax.linearize(function, x)
-    return lax.custom_linear_solve(jacobian_times, right, _gmres, _gmres)
+    return lax.custom_linear_solve(jacobian_times, right, gmres, gmres)
 
 
 def attach_fixed_point(update: Callable[[Tree, Any], Tree], point: Tree, inputs: Any) -> Tree:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vebjax.api.refinement import shortfalls
+from vebjax.io.progress import notices
 from vebjax.io.validation import ConvergenceWarning, RegimeWarning, warn
 from vebjax.methods.base import Method, Objection, Options
 from vebjax.model.problem import Problem
@@ -58,7 +59,9 @@ def drive(
     pending, done = [_Attempt(places, spec, 0)], []
     while pending:
         attempt = pending.pop()
-        for part in _run_methods(problem, attempt.places, methods, attempt.spec, options):
+        with notices(options.progress):
+            parts = _run_methods(problem, attempt.places, methods, attempt.spec, options)
+        for part in parts:
             kept, status = part.places.copy(), part.posterior.status.copy()
             for shortfall in shortfalls(part.posterior, may_place=spec.is_global):
                 failed = shortfall.rows[kept[shortfall.rows] >= 0]

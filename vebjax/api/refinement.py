@@ -45,7 +45,8 @@ def _rule_fails(posterior: Posterior, finer: Prior) -> np.ndarray:
     ranks = np.linspace(0, t.shape[1] - 1, _CHECKED).astype(int)
     index = np.argsort(t / np.sqrt(d + (d == 0)), axis=1)[:, ranks]
     some = (np.take_along_axis(values, index, axis=1) for values in (t, d))
-    return ~(run_batch(_rule_error, (posterior.spec.prior, finer), (posterior.parameters, index, *some)) <= 1)
+    errors = run_batch(_rule_error, (posterior.spec.prior, finer), (posterior.parameters, index, *some), brief=True)
+    return ~(errors <= 1)
 
 
 def _placed_parameters(prior: Prior, t: Array, d: Array) -> dict:

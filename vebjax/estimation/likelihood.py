@@ -22,6 +22,8 @@ _LEAST_CHUNK = 16  # fields, so that a costly prior with many parameters still v
 _ERROR_BINS = 16
 _VALUE_BINS = 129  # odd, so that one is at zero
 BINNED_SIZE = _ERROR_BINS * _VALUE_BINS
+# Fields up to which binning does not repay a second search: four times the bins, at a size that padding never crosses.
+MOST_UNBINNED = 2**13
 _EVEN_WITHIN = 3  # standard errors: where most observations lie, and the bins are evenly spaced
 _LEAST_RANGE = 1e-6  # keeps a grid's spacing positive when all fields are alike
 
@@ -44,6 +46,11 @@ class Fields(NamedTuple):
             raise ValueError(f"t and d must describe one problem, of shape (p,), not {t.shape}: use vmap or vb.batch")
         # Seeing constant counts, XLA would turn each product with them into a much slower reduction.
         return cls(t, d, lax.optimization_barrier(counts))
+
+    @classmethod
+    def padded(cls, t: Array, d: Array) -> Self:
+        """From fields of which some may be padding. Those do not count, so that no search or sum feels them."""
+        return cls.of(t, d, d > 0)
 
     def total(self, terms: Callable[[Array, "Fields"], Tree], chunk: int) -> Tree:
         """The sum of `terms(index, fields)` over chunks."""

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from vebjax.estimation.likelihood import BINNED_SIZE, Fields, derivatives, objective
+from vebjax.estimation.likelihood import MOST_UNBINNED, Fields, derivatives, objective
 from vebjax.numerics.arrays import Array, Numeric, cast, choose, map_in_chunks, rows
 from vebjax.numerics.driver import Maximum, maximize
 from vebjax.numerics.implicit import attach
@@ -24,7 +24,6 @@ _LEAST_START_DIVISOR = 50  # any start, of the least standard error
 _NARROW_SLAB_DIVISOR = 5  # the second start of a search that found no effects, of the typical one
 _LEAST_IMPROVEMENT = 1e-9  # log-likelihood units by which that second search must win, lest rounding decide
 _CONVERGED_BONUS = 1e-7  # log-likelihood units: among equal maxima, one that converged is preferred
-_BINNING_SAVING = 4  # how many times fewer the binned fields must be, to repay a second search
 _CUBIC = 4  # the order of the finer binning
 _SNAP = 32  # epsilons that decoding and encoding again may move a coordinate off its bound
 _ATTEMPTS = 2  # the given start, and the narrow slab
@@ -119,7 +118,7 @@ def _from_instance(spec: PriorSpec, fields: Fields) -> Solution:
 def solve(spec: PriorSpec, fields: Fields) -> Solution:
     """The maximum, without derivatives. Large problems are first solved on a histogram of their fields."""
     spec = cast(spec, fields.t.dtype)
-    is_large = len(fields.t) > _BINNING_SAVING * BINNED_SIZE and spec.prior.coefficients is None and spec.free
+    is_large = len(fields.t) > MOST_UNBINNED and spec.prior.coefficients is None and spec.free
     # Where each pass is costly, a finer summary saves one. Its weights can be negative, which convex solvers forbid.
     coarse = fields.binned(1 if spec.prior.refined() is None else _CUBIC) if is_large else fields
     if spec.is_global:

@@ -17,8 +17,8 @@ from vebjax.methods.interference import Interference
 from vebjax.methods.plugin import PluginFit
 from vebjax.model.regression import Regression
 from vebjax.numerics.arrays import Array, cast, divide
-from vebjax.numerics.batching import run_batch
 from vebjax.numerics.linalg import inverse
+from vebjax.numerics.padding import Padding
 from vebjax.posterior.base import Posterior
 from vebjax.priors.base import Fixed, Prior
 from vebjax.priors.field_summary import FieldSummary
@@ -55,7 +55,7 @@ def debias(spec: PriorSpec, fields: Fields, total: Array, square: Array, sigma2:
 
 
 def _debias_one(spec: PriorSpec, total: Array, square: Array, t: Array, d: Array, sigma2: Array) -> Solutions:
-    return Solutions.of(debias(spec, Fields.of(t, d), total, square, sigma2))
+    return Solutions.of(debias(spec, Fields.padded(t, d), total, square, sigma2))
 
 
 class Debiased(Method[Regression]):
@@ -64,7 +64,9 @@ class Debiased(Method[Regression]):
 
     def run(self, problem: Regression, spec: PriorSpec, options: Options) -> Posterior:
         fit, coupling = PluginFit.of(problem, spec, options), problem.design.coupling
-        found = run_batch(_debias_one, (spec, coupling.total, coupling.square), (*fit.fields, fit.sigma2))
+        padding = Padding.of(spec.prior, problem.xty.shape)
+        shared = spec, *padding.add((coupling.total, coupling.square))
+        found = padding.run(_debias_one, shared, (*padding.add(fit.fields), fit.sigma2))
         return fit.of_maximiser(found, has_profile=False)
 
 

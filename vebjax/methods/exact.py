@@ -10,7 +10,7 @@ from vebjax.methods.base import Method, Options
 from vebjax.methods.evidence import beats_null
 from vebjax.model.problem import NormalMeans
 from vebjax.numerics.arrays import Array, Table
-from vebjax.numerics.batching import run_batch
+from vebjax.numerics.padding import Padding
 from vebjax.numerics.precision import Lazy
 from vebjax.posterior.base import Posterior
 from vebjax.posterior.independent import IndependentPosterior
@@ -33,12 +33,13 @@ class Solutions(NamedTuple, Generic[Table]):
 
 
 def _solve(spec: PriorSpec, t: Array, d: Array) -> Solutions[Array]:
-    return Solutions.of(solve(spec, Fields.of(t, d)))
+    return Solutions.of(solve(spec, Fields.padded(t, d)))
 
 
 def solve_all(spec: PriorSpec, t: np.ndarray, d: np.ndarray) -> Solutions[np.ndarray]:
     """For fields of shape (problems, p)."""
-    return run_batch(_solve, (spec,), (t, d))
+    padding = Padding.of(spec.prior, t.shape)
+    return padding.run(_solve, (spec,), padding.add((t, d)))
 
 
 class Exact(Method[NormalMeans]):

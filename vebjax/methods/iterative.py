@@ -9,10 +9,10 @@ import numpy as np
 from vebjax.estimation.fixed_point import FixedPoint, LinearResponse, linear_response
 from vebjax.methods.base import Options
 from vebjax.methods.evidence import beats_null
+from vebjax.methods.padded_design import PaddedDesign
 from vebjax.model.operators import Response
 from vebjax.model.regression import Regression
 from vebjax.numerics.arrays import Array
-from vebjax.numerics.batching import run_batch
 from vebjax.numerics.precision import Lazy, current_dtype
 from vebjax.posterior.base import Posterior
 from vebjax.posterior.independent import IndependentPosterior
@@ -30,14 +30,24 @@ def tolerance(spec: PriorSpec) -> float:
 
 
 @functools.cache
-def for_batches(iterate: Callable) -> Callable:
-    """`iterate` with the shared arguments first, and with a dict of parameters in place of its result's prior."""
-
+def _for_batches(iterate: Callable) -> Callable:
     def run(spec: PriorSpec, design: Any, limit: Array, start: dict | None, response: Response, sigma2: Array) -> Any:
         found = iterate(spec if start is None else spec.with_start(start), design, response, sigma2, limit)
         return found._replace(prior=found.prior.parameters())
 
     return run
+
+
+def iterate_all(
+    iterate: Callable, padded: PaddedDesign, spec: PriorSpec, limit: float, start: Any, sigma2: Any, **options: Any
+) -> Any:
+    """The stacked `Approximation`s, with a dict of parameters for a prior. Their sites keep their padding.
+
+    `start` holds each problem's parameters, and `sigma2` its noise variance. Either may be None.
+    """
+    design, responses, padding = padded
+    found = padding.run(_for_batches(iterate), (spec, design, limit), (start, responses, sigma2), **options)
+    return found._replace(t=padding.cut(found.t), d=padding.cut(found.d))
 
 
 @functools.cache
@@ -49,16 +59,18 @@ def _responding(fixed_point: FixedPoint, fits_noise: bool) -> Callable:
 
 
 def response_at(
-    fixed_point: FixedPoint, design: Any, problem: Regression, spec: PriorSpec, found: Any, fits_noise: bool
+    fixed_point: FixedPoint, padded: PaddedDesign, spec: PriorSpec, found: Any, fits_noise: bool
 ) -> LinearResponse:
-    """`found` is the stacked `Approximation` that `for_batches` gives."""
-    each = found.prior, problem.responses, found.sites, found.sigma2
-    return run_batch(_responding(fixed_point, fits_noise), (spec, design), each)
+    """`found` is what `iterate_all` gave."""
+    design, responses, padding = padded
+    each = found.prior, responses, found.sites, found.sigma2
+    response = padding.run(_responding(fixed_point, fits_noise), (spec, design), each)
+    return response._replace(of_means=padding.cut(response.of_means))
 
 
 def posterior_at(
     fixed_point: FixedPoint,
-    design: Any,
+    padded: PaddedDesign,
     problem: Regression,
     spec: PriorSpec,
     options: Options,
@@ -68,7 +80,7 @@ def posterior_at(
 ) -> Posterior:
     """`members` are those that `kind` adds to an independent posterior's."""
     fits_noise = problem.sigma2 is None
-    respond = functools.partial(response_at, fixed_point, design, problem, spec, found, fits_noise)
+    respond = functools.partial(response_at, fixed_point, padded, spec, found, fits_noise)
     estimates = Estimates(spec, found.prior, found.t, found.d)
     uncertainty = Uncertainty(estimates, options.sandwich, respond if spec.free or fits_noise else None)
     loadings = Lazy(uncertainty.loadings)

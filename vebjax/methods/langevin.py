@@ -17,11 +17,11 @@ from jax import lax
 from vebjax.estimation.solver import Solution
 from vebjax.methods.base import Method, Options
 from vebjax.methods.exact import Solutions
+from vebjax.methods.padded_design import PaddedDesign
 from vebjax.methods.plugin import PluginFit
 from vebjax.model.operators import Operator, Response
 from vebjax.model.regression import Regression
 from vebjax.numerics.arrays import Array, key_from, rows
-from vebjax.numerics.batching import run_batch
 from vebjax.posterior.base import Posterior, seeds
 from vebjax.posterior.status import Status
 from vebjax.priors.field_summary import FieldSummary
@@ -91,6 +91,7 @@ def _run_langevin(
     # Below this scale the step on β would be unstable.
     floor = jnp.where(spec.where(lambda c: c.has_units and c.open_below), jnp.sqrt(step), -jnp.inf)
     shortest = steps or _PAPER_STEPS
+    seen = design.diagonal > 0  # the other columns, such as padding, stay still and do not count
 
     def theta_step(theta: Array) -> Array:
         if steps is None:
@@ -103,13 +104,13 @@ def _run_langevin(
     def move(index: Array, particle: _Particle) -> _Particle:
         theta, beta, last_allowed = particle
         values, pull_back = jax.vjp(log_prior, theta, beta)
-        by_theta, by_beta = pull_back(jnp.ones_like(values))
+        by_theta, by_beta = pull_back(seen.astype(values.dtype))
         allowed = jnp.isfinite(values + by_beta)  # a coordinate that left the support steps back
         by_data = (response.xty - design.product(design.image(beta))) / sigma2
         drift = by_data + jnp.clip(by_beta, -3 / step**0.5, 3 / step**0.5)
         noise = jax.random.normal(jax.random.fold_in(key, index), beta.shape, beta.dtype)
-        moved = beta + step * drift + jnp.sqrt(2 * step) * noise
-        score = jnp.nan_to_num(by_theta / len(beta), posinf=0, neginf=0)
+        moved = jnp.where(seen, beta + step * drift + jnp.sqrt(2 * step) * noise, inside)
+        score = jnp.nan_to_num(by_theta / summary.size, posinf=0, neginf=0)
         theta = jnp.maximum(theta + theta_step(theta) * score, floor)
         theta = spec.nearest_allowed(theta).theta(spec.fixed)
         return _Particle(theta, jnp.where(allowed, moved, last_allowed), jnp.where(allowed, beta, last_allowed))
@@ -123,7 +124,7 @@ def _run_langevin(
         covered = jnp.minimum(theta_step(latest) / sizes**2 * length / 4, 1)
         drift = _DRIFT_TO_PASS if steps else _DRIFT_TO_STOP
         is_still = jnp.all(abs(latest - earlier) <= drift * covered * sizes / jnp.sqrt(summary.size))
-        slowest = step * (eigenvalues.least / sigma2 + 1 / jnp.var(beta))
+        slowest = step * (eigenvalues.least / sigma2 + 1 / jnp.var(beta, where=seen))
         return is_still & (slowest * length >= _RELAXATIONS)
 
     def run_segment(run: _Run) -> _Run:
@@ -143,7 +144,7 @@ def _run_langevin(
 
     theta, zeros = spec.prior.theta(spec.fixed), jnp.zeros_like(response.xty)
     inside = spec.prior.map(lambda law, zero: law.draw(zero + 0.5, zero + 0.1), zeros)
-    beta = jnp.where(jnp.isfinite(log_prior(theta, zeros)), zeros, inside)
+    beta = jnp.where(seen & jnp.isfinite(log_prior(theta, zeros)), zeros, inside)
     most = _SEGMENTS if steps else _MOST_SEGMENTS
     path = jnp.zeros((most, len(theta)), theta.dtype)
     start = _Run(_Particle(theta, beta, inside), path, jnp.zeros((), jnp.int32), jnp.asarray(False))
@@ -187,7 +188,8 @@ class Langevin(Method[Regression]):
             raise ValueError(f"method='langevin' needs a prior with a density, but {spec.prior.name} has point masses")
         fit, values = PluginFit.of(problem, spec, options), problem.design.spectrum.values
         least = values.min() * (len(values) == problem.design.p)
-        shared = spec, problem.design.operator(), _Eigenvalues(least, values.max())
-        each = problem.responses, fit.sigma2, seeds(options.seed, problem.streams, 1)
-        found = run_batch(_for_batches(self.steps, self.step_size), shared, each, _LANES)
+        design, responses, padding = PaddedDesign.of(problem, problem.design.operator(), spec.prior)
+        shared = spec, design, _Eigenvalues(least, values.max())
+        each = responses, fit.sigma2, seeds(options.seed, problem.streams, 1)
+        found = padding.run(_for_batches(self.steps, self.step_size), shared, each, _LANES)
         return fit.of_baseline(found, failure=Status.STILL_DRIFTING)

@@ -16,11 +16,11 @@ from vebjax.estimation.likelihood import Fields, objective
 from vebjax.estimation.rows import marginal_fields, summarize
 from vebjax.estimation.solver import local_maximum, solve, with_grid
 from vebjax.methods.base import Method, Options
-from vebjax.methods.iterative import for_batches, posterior_at, tolerance
+from vebjax.methods.iterative import iterate_all, posterior_at, tolerance
+from vebjax.methods.padded_design import PaddedDesign
 from vebjax.model.operators import Operator, Response, operator_of
 from vebjax.model.regression import Regression
 from vebjax.numerics.arrays import Array, by_precision, cast, choose, epsilon, take
-from vebjax.numerics.batching import run_batch
 from vebjax.numerics.kernels import as_one_kernel
 from vebjax.posterior.base import Posterior
 from vebjax.priors.base import Fixed, Prior
@@ -41,7 +41,12 @@ def _cavity(design: Operator, response: Response, means: Array, prior: Prior, si
     return Cavity(fields, response.residual_square(means, design.energy(means, image)), freedom)
 
 
-MEAN_FIELD = FixedPoint(_cavity, lambda prior, _, fields: prior.tilt(fields.t, fields.d).mean)
+def _match(prior: Prior, _: Array, fields: Fields) -> Array:
+    """A column of zeros affects no other, and under heavy tails it has no mean."""
+    return jnp.where(fields.d > 0, prior.tilt(fields.t, fields.d).mean, 0)
+
+
+MEAN_FIELD = FixedPoint(_cavity, _match)
 
 
 class _ProductLaw(NamedTuple):
@@ -116,14 +121,16 @@ def run_cavi(
     """Sweep until the change is within `limit`. With θ fixed and σ² given, this is the paper's Definition 2.2."""
     first_noise = response.yty / response.n if sigma2 is None else sigma2
     first_t = response.xty / first_noise
-    first_prior = solve(spec, Fields.of(first_t, design.diagonal / first_noise)).prior if spec.is_global else spec.prior
+    first_prior = (
+        solve(spec, Fields.padded(first_t, design.diagonal / first_noise)).prior if spec.is_global else spec.prior
+    )
 
     def advance(state: _Ascent) -> _Ascent:
         law = state.law
         noise = jnp.where(state.steps > 0, law.expected_square / response.n, law.sigma2) if sigma2 is None else sigma2
         if not spec.free:
             return _judged(state, _sweep(design, response, law.prior, noise, law), 0.0, design.diagonal, response.yty)
-        fields = Fields.of(law.t, design.diagonal / law.sigma2)
+        fields = Fields.padded(law.t, design.diagonal / law.sigma2)
         prior, unmet = _towards_best(spec.starting_at(law.prior), fields, state.stride)
         return _judged(state, _sweep(design, response, prior, noise, law), unmet, design.diagonal, response.yty)
 
@@ -139,20 +146,24 @@ def run_cavi(
     return Approximation(law.prior, law.sigma2, law.t, d, law.bound, change <= limit, steps, law.means)
 
 
-def mean_field_at(problem: Regression, spec: PriorSpec, parameters: dict, sigma2: np.ndarray) -> Any:
+def swept_design(problem: Regression, spec: PriorSpec) -> PaddedDesign:
+    """For the few sweeps that given priors need."""
+    return PaddedDesign.of(problem, problem.design.operator(passes=_TYPICAL_SWEEPS * len(problem)), spec.prior)
+
+
+def mean_field_at(padded: PaddedDesign, spec: PriorSpec, parameters: dict, sigma2: np.ndarray) -> Any:
     """The stacked `Approximation`s under given priors."""
     held = PriorSpec.of(spec.prior, fixed=True)
-    shared = held, problem.design.operator(passes=_TYPICAL_SWEEPS * len(problem)), tolerance(held)
-    return run_batch(for_batches(run_cavi), shared, (parameters, problem.responses, sigma2), sweeps=True)
+    return iterate_all(run_cavi, padded, held, tolerance(held), parameters, sigma2, sweeps=True)
 
 
 class MeanField(Method[Regression]):
     name = "mean_field"
 
     def run(self, problem: Regression, spec: PriorSpec, options: Options) -> Posterior:
-        design, each = problem.design.operator(), (None, problem.responses, problem.sigma2)
-        found = run_batch(for_batches(run_cavi), (spec, design, tolerance(spec)), each, sweeps=True)
-        return posterior_at(MEAN_FIELD, design, problem, spec, options, found)
+        padded = PaddedDesign.of(problem, problem.design.operator(), spec.prior)
+        found = iterate_all(run_cavi, padded, spec, tolerance(spec), None, problem.sigma2, sweeps=True)
+        return posterior_at(MEAN_FIELD, padded, problem, spec, options, found)
 
 
 @jax.jit

@@ -22,6 +22,7 @@ from vebjax.numerics.arrays import Array, divide, rows
 from vebjax.numerics.batching import run_batch
 from vebjax.numerics.driver import maximize
 from vebjax.numerics.linalg import inverse
+from vebjax.numerics.padding import Padding
 from vebjax.posterior.base import Posterior
 from vebjax.priors.base import Prior
 from vebjax.priors.field_summary import FieldSummary
@@ -31,34 +32,43 @@ HIGHEST_ORDER = 8  # beyond which sample moments are mostly noise
 
 
 def _moments(prior: Prior, orders: tuple[int, ...], unit: Array) -> Array:
-    return jnp.stack([jnp.mean(prior.moment(k)) / unit**k for k in orders])
+    each = prior.map(lambda law: [law.moment(k) + jnp.zeros_like(unit) for k in orders])
+    return jnp.stack([jnp.mean(moment) / unit**k for k, moment in zip(orders, each, strict=True)])
+
+
+def _probe_moments(spec: PriorSpec, data: Array) -> tuple[Array, Array]:
+    """Every order's moment, and its slopes, near the start. For a class, that is one of its starts for the `data`."""
+    prior = spec.prior
+    if spec.is_global:
+        prior = prior.replace(**rows(prior.starts(FieldSummary(data, data**0, data**0)).parameters(), -1))
+    coordinates = Coordinates(spec.starting_at(prior), jnp.sqrt(jnp.nan_to_num(jnp.mean(prior.moment(2)), posinf=1)))
+    # A nudge breaks symmetries that hold at the start alone.
+    x = coordinates.encode(prior)
+    x = jnp.clip(x + 0.05 * jnp.cos(jnp.arange(len(x))), coordinates.lower + 0.01, coordinates.upper - 0.01)
+
+    def moments(x: Array) -> tuple[Array, Array]:
+        values = _moments(coordinates.decode(x), tuple(range(1, HIGHEST_ORDER + 1)), coordinates.unit)
+        return values, values
+
+    slopes, values = jax.jacfwd(moments, has_aux=True)(x)
+    return values, slopes
 
 
 def informative_orders(spec: PriorSpec) -> tuple[int, ...]:
     """The lowest orders whose moments identify the free parameters. For a symmetric family they are even."""
-    prior = spec.prior
-    if spec.is_global:
-        x = jnp.asarray([-2.0, 0.5, 5.0])
-        prior = prior.replace(**rows(prior.starts(FieldSummary(x, x**0, x**0)).parameters(), -1))
-    coordinates = Coordinates(spec.starting_at(prior), jnp.sqrt(jnp.nan_to_num(jnp.mean(prior.moment(2)), posinf=1)))
-    # A nudge breaks symmetries that hold at the start alone.
-    x = coordinates.encode(jax.tree.map(jnp.asarray, prior))
-    x = jnp.clip(x + 0.05 * jnp.cos(jnp.arange(len(x))), coordinates.lower + 0.01, coordinates.upper - 0.01)
-    orders: list[int] = []
-    basis = np.zeros((0, len(x)))
-
-    def moment(x: Array, order: int) -> Array:
-        return _moments(coordinates.decode(x), (order,), coordinates.unit)
-
-    for order in range(1, HIGHEST_ORDER + 1 if len(x) <= HIGHEST_ORDER else 0):
-        value, slope = moment(x, order), jax.jacfwd(moment)(x, order)
-        if not np.isfinite(value).all():
-            raise ValueError(f"method='moments' needs the moment of order {order}, which {prior!r} does not have")
-        if np.linalg.matrix_rank(np.vstack([basis, slope]), tol=1e-5) > len(basis):
-            orders, basis = [*orders, order], np.vstack([basis, slope])
-        if len(orders) == len(x):
-            return tuple(orders)
-    raise ValueError(f"the first {HIGHEST_ORDER} moments do not identify the {len(x)} free parameters of {prior.name}")
+    size, prior = len(spec.theta_names), spec.prior
+    if 0 < size <= HIGHEST_ORDER:
+        values, slopes = rows(run_batch(_probe_moments, (spec,), (np.array([[-2.0, 0.5, 5.0]]),), brief=True), 0)
+        chosen: list[int] = []
+        for k in range(HIGHEST_ORDER):
+            if not np.isfinite(values[k]):
+                which = prior.name if spec.is_global else repr(prior)
+                raise ValueError(f"method='moments' needs the moment of order {k + 1}, which {which} does not have")
+            if np.linalg.matrix_rank(slopes[[*chosen, k]], tol=1e-5) > len(chosen):
+                chosen.append(k)
+            if len(chosen) == size:
+                return tuple(k + 1 for k in chosen)
+    raise ValueError(f"the first {HIGHEST_ORDER} moments do not identify the {size} free parameters of {prior.name}")
 
 
 def match_moments(spec: PriorSpec, orders: tuple[int, ...], fields: Fields) -> tuple[Solution, Array]:
@@ -109,7 +119,7 @@ def match_moments(spec: PriorSpec, orders: tuple[int, ...], fields: Fields) -> t
 @functools.cache
 def _for_batches(orders: tuple[int, ...]) -> Callable:
     def run(spec: PriorSpec, t: Array, d: Array) -> tuple[Solutions, Array]:
-        solution, covariance = match_moments(spec, orders, Fields.of(t, d))
+        solution, covariance = match_moments(spec, orders, Fields.padded(t, d))
         return Solutions.of(solution), covariance
 
     return run
@@ -127,4 +137,5 @@ class MethodOfMoments(Method[Regression]):
             )
         fit = PluginFit.of(problem, spec, options)
         d = np.divide(1, solved.inverse_diagonal, out=np.zeros(len(used)), where=used) / fit.sigma2[:, None]
-        return fit.of_baseline(*run_batch(_for_batches(orders), (spec,), (solved.coef * d, d)))
+        padding = Padding.of(spec.prior, d.shape)
+        return fit.of_baseline(*padding.run(_for_batches(orders), (spec,), padding.add((solved.coef * d, d))))

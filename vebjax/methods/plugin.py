@@ -11,7 +11,8 @@ from vebjax.methods.base import Options
 from vebjax.methods.evidence import beats_null, has_any_signal
 from vebjax.methods.exact import Solutions
 from vebjax.methods.iterative import response_at
-from vebjax.methods.mean_field import MEAN_FIELD, MeanField, mean_field_at
+from vebjax.methods.mean_field import MEAN_FIELD, MeanField, mean_field_at, swept_design
+from vebjax.methods.padded_design import PaddedDesign
 from vebjax.model.regression import Regression
 from vebjax.numerics.precision import Lazy
 from vebjax.posterior.base import Posterior
@@ -31,6 +32,7 @@ class PluginFit:
     options: Options
     sigma2: np.ndarray
     fields: tuple[np.ndarray, np.ndarray]
+    _padded: Lazy[PaddedDesign]  # made once, since the sites of a mean-field fit hold its padding
 
     @classmethod
     def of(cls, problem: Regression, spec: PriorSpec, options: Options) -> Self:
@@ -41,7 +43,7 @@ class PluginFit:
             sigma2 = problem.least_squares_variance()
         else:
             sigma2 = np.asarray(MeanField().run(problem, spec, options).sigma2)
-        return cls(problem, spec, options, sigma2, problem.fields(sigma2))
+        return cls(problem, spec, options, sigma2, problem.fields(sigma2), Lazy(lambda: swept_design(problem, spec)))
 
     def of_maximiser(self, found: Solutions[np.ndarray], has_profile: bool) -> Posterior:
         """For an estimate that has the likelihood, and the limiting variance, of the marginal fields."""
@@ -73,17 +75,16 @@ class PluginFit:
         )
 
     def _mean_field(self, found: Solutions[np.ndarray]) -> Lazy[Approximation]:
-        return Lazy(lambda: mean_field_at(self.problem, self.spec, found.parameters, self.sigma2))
+        return Lazy(lambda: mean_field_at(self._padded.value, self.spec, found.parameters, self.sigma2))
 
     def _marginal_uncertainty(self, found: Solutions[np.ndarray]) -> Uncertainty:
         estimates = Estimates(self.spec, found.parameters, *self.fields)
         return Uncertainty(
-            estimates, self.options.sandwich, for_projections=lambda: estimates.evaluate(expected_response)
+            estimates, self.options.sandwich, for_projections=lambda: estimates.response(expected_response)
         )
 
     def _moving_uncertainty(self, found: Solutions[np.ndarray], mean_field: Approximation) -> Uncertainty:
-        design = self.problem.design.operator(passes=10 * len(self.problem))
-        respond = functools.partial(response_at, MEAN_FIELD, design, self.problem, self.spec, mean_field, False)
+        respond = functools.partial(response_at, MEAN_FIELD, self._padded.value, self.spec, mean_field, False)
         estimates = Estimates(self.spec, found.parameters, np.asarray(mean_field.t), self.fields[1])
         return Uncertainty(estimates, self.options.sandwich, respond if self.spec.free else None)
 

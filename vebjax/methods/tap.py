@@ -22,12 +22,12 @@ from vebjax.estimation.rows import marginal_fields, summarize
 from vebjax.estimation.solver import local_maximum, solve, with_grid
 from vebjax.laws.gaussian import Gaussian
 from vebjax.methods.base import Method, Objection, Options
-from vebjax.methods.iterative import for_batches, posterior_at, tolerance
+from vebjax.methods.iterative import iterate_all, posterior_at, tolerance
+from vebjax.methods.padded_design import PaddedDesign
 from vebjax.model.operators import Response
 from vebjax.model.regression import Regression
 from vebjax.model.resolvents import Inverted, Spectrum
 from vebjax.numerics.arrays import Array, by_precision, cast, divide, epsilon, tiny
-from vebjax.numerics.batching import run_batch
 from vebjax.posterior.base import Posterior
 from vebjax.posterior.coupled import CoupledPosterior
 from vebjax.priors.base import Fixed, Prior
@@ -71,7 +71,7 @@ def _cavity(design: Spectrum | Inverted, response: Response, sites: Sites, _: Pr
     # At the posterior mean m = μ + c·solved, Xᵀ(y − Xm) is `solved` itself.
     at_sites = response.residual_square(sites.means, sites.means @ product)
     square = at_sites - c * solved @ (response.xty - product + solved)
-    return Cavity(Fields.of(t, d), jnp.maximum(square, epsilon(c) * response.yty), c * gram_diagonal.sum())
+    return Cavity(Fields.padded(t, d), jnp.maximum(square, epsilon(c) * response.yty), c * gram_diagonal.sum())
 
 
 def _match(prior: Prior, _: Sites, fields: Fields) -> Sites:
@@ -87,7 +87,7 @@ def _match(prior: Prior, _: Sites, fields: Fields) -> Sites:
         return jnp.minimum(v + divide(target - v * shares.sum(), shares @ shares), ceiling), None
 
     v = lax.scan(refine, jnp.zeros_like(target), length=_VARIANCE_STEPS)[0]
-    return Sites(tilt.mean + v * (d * tilt.mean - fields.t), jnp.sqrt(v + tiny(v) ** 2))
+    return Sites(jnp.where(seen, tilt.mean + v * (d * tilt.mean - fields.t), 0), jnp.sqrt(v + tiny(v) ** 2))
 
 
 TAP = FixedPoint(_cavity, _match)
@@ -116,7 +116,7 @@ def _log_likelihood(found: Approximation, response: Response, design: Spectrum |
     square = response.residual_square(means, means @ product) - sd**2 / sigma2 * solved @ (response.xty - product)
     gaussian = response._replace(yty=square).null_log_likelihood(sigma2) - log_det / 2
     of_sites, _ = Gaussian(means, sd**2).tilt(found.t, found.d)
-    of_priors = objective(found.prior, Fields.of(found.t, found.d))
+    of_priors = objective(found.prior, Fields.padded(found.t, found.d))
     return gaussian + of_priors - jnp.sum(of_sites.exponent + jnp.log(of_sites.factor))
 
 
@@ -176,13 +176,14 @@ class Tap(Method[Regression]):
         return Objection.to_all(problem, _reason_against(problem))
 
     def run(self, problem: Regression, spec: PriorSpec, options: Options) -> Posterior:
-        spectrum, each = problem.design.spectrum, (None, problem.responses, problem.sigma2)
+        spectrum = problem.design.spectrum
+        padded = PaddedDesign.of(problem, spectrum, spec.prior)
         lanes = _LANES if spec.prior.cost <= _CHEAP_TILT else 1
-        found = run_batch(for_batches(run_ep), (spec, spectrum, tolerance(spec)), each, lanes)
+        found = iterate_all(run_ep, padded, spec, tolerance(spec), None, problem.sigma2, lanes=lanes)
         site_variance = found.sites.sd.astype(float) ** 2
         return posterior_at(
             TAP,
-            spectrum,
+            padded,
             problem,
             spec,
             options,

@@ -12,6 +12,7 @@ from vebjax.model.correlations import LiveCorrelations, Strip
 from vebjax.model.operators import BLOCK, Neighbours, Operator
 from vebjax.model.resolvents import Spectrum
 from vebjax.numerics.arrays import as_inputs
+from vebjax.numerics.padding import padded
 
 _NEIGHBOURS = 6  # kept for each column; the sampler offers a swap with one of them a sweep
 _NEAR = 0.5  # the least correlation at which two columns are offered swaps
@@ -29,12 +30,6 @@ class LeastSquares(NamedTuple):
     coef: np.ndarray  # (responses, p)
     inverse_diagonal: np.ndarray
     rank: int
-
-
-def padded(size: int) -> int:
-    """Round up by at most an eighth, so that cross-validation folds share compiled code."""
-    step = max(1 << max(size.bit_length() - 4, 0), 16)
-    return -(-size // step) * step
 
 
 def in_whole_blocks(p: int) -> int:

@@ -1,6 +1,7 @@
 """Run a function of one problem over many: in bounded memory, on every core, device and process."""
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from vebjax.numerics.arrays import is_traced, map_in_chunks, rows
 from vebjax.numerics.devices import CORES, accelerator_bytes, all_devices, for_sweeps, local_device, on_cpu, platform
 from vebjax.numerics.kernels import jit_with_kernels
-from vebjax.numerics.programs import MOST_LOADED, Jitted
+from vebjax.numerics.programs import MOST_LOADED, Jitted, quick_compilation
 
 # A call takes enough problems to repay its dispatch, and few enough that the cores share the work and memory evenly.
 _CPU_CHUNK_ROWS = 256
@@ -32,10 +33,11 @@ def in_parallel(function: Callable[[Any], Any], items: Iterable[Any], threads: i
     x64 = jax.enable_x64.value
     matmul = jax.default_matmul_precision.value
     device = jax.default_device.value
+    context = contextvars.copy_context()
 
     def run(item: Any) -> Any:
         with jax.enable_x64(x64), jax.default_matmul_precision(matmul), jax.default_device(device):
-            return function(item)
+            return context.copy().run(function, item)
 
     if min(len(items), threads) == 1:
         return [function(item) for item in items]
@@ -59,10 +61,11 @@ def _over_mesh(mesh: Mesh, run: Callable, shared: tuple, chunk: tuple) -> Any:
 
 
 @functools.lru_cache(maxsize=MOST_LOADED)
-def _jitted(function: Callable, lanes: int, mesh: Mesh | None, sweeps: bool, _platform: str) -> Jitted:
+def _jitted(function: Callable, lanes: int, mesh: Mesh | None, sweeps: bool, brief: bool, _platform: str) -> Jitted:
     """`_platform` only keys the cache: the options differ between a CPU and an accelerator."""
     run = functools.partial(_over_rows, function, lanes)
-    jit: Callable = jit_with_kernels if sweeps else Jitted
+    flags = quick_compilation() if brief else None
+    jit = functools.partial(jit_with_kernels if sweeps else Jitted, compiler_options=flags)
     if mesh is None:
         return jit(run)
     return jit(functools.partial(_over_mesh, mesh, run), out_shardings=NamedSharding(mesh, PartitionSpec()))
@@ -101,6 +104,7 @@ def run_batch(
     row_bytes: int = 1,
     sweeps: bool = False,
     singly: bool = False,
+    brief: bool = False,
 ) -> Any:
     """Stack `function(*shared, *problem)` over the leading axis of `problems`, as NumPy arrays.
 
@@ -112,6 +116,7 @@ def run_batch(
         row_bytes: The memory that one problem needs, where that is far more than its input.
         sweeps: Whether the function's time goes into scalar loops.
         singly: Fix the size of a call (one problem, on a CPU), so that a batch that keeps shrinking compiles once.
+        brief: Whether the work is short beside a compilation, which is then hurried.
     """
     if is_traced((shared, problems)):
         return _over_rows(function, lanes, shared, problems)
@@ -126,7 +131,7 @@ def run_batch(
         if singly:
             size = 1 if on_cpu() else _SWEEP_LANES
         lanes = min(lanes, size) if on_cpu() else size
-        jitted = _jitted(function, lanes, mesh, sweeps, platform())
+        jitted = _jitted(function, lanes, mesh, sweeps, brief, platform())
         return _in_chunks(jitted, _place(shared, mesh), problems, size, mesh)
 
 

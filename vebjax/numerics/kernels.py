@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from vebjax.numerics.devices import on_cpu
-from vebjax.numerics.programs import Jitted
+from vebjax.numerics.programs import CompilerOptions, Jitted
 
 Result = TypeVar("Result")
 _ALLOWED = contextvars.ContextVar("kernels_allowed", default=False)
 
 # A kernel cannot hold library fusions, nor operations that are split over threads.
-_KERNEL_OPTIONS = {
+_KERNEL_OPTIONS: CompilerOptions = {
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_multi_thread_eigen": False,
@@ -39,11 +39,12 @@ def _with_kernels(function: Callable, *arguments: Any) -> Any:
         _ALLOWED.reset(token)
 
 
-def jit_with_kernels(function: Callable, **options: Any) -> Jitted:
+def jit_with_kernels(function: Callable, compiler_options: CompilerOptions | None = None, **options: Any) -> Jitted:
     """`Jitted`, in which `as_one_kernel` is heeded."""
     if not _must_ask():
-        return Jitted(function, **options)
-    return Jitted(functools.partial(_with_kernels, function), compiler_options=_KERNEL_OPTIONS, **options)
+        return Jitted(function, compiler_options=compiler_options, **options)
+    flags = (compiler_options or {}) | _KERNEL_OPTIONS
+    return Jitted(functools.partial(_with_kernels, function), compiler_options=flags, **options)
 
 
 def as_one_kernel(loops: Callable[[], Result], is_plain: bool) -> Result:

@@ -20,12 +20,13 @@ from jax.stages import Compiled, Lowered
 from jax.tree_util import PyTreeDef
 
 from vebjax.numerics.arrays import is_traced
-from vebjax.numerics.devices import local_device
+from vebjax.numerics.devices import CORES, local_device, on_cpu
 from vebjax.numerics.precision import Lazy
 from vebjax.numerics.program_keys import digest, name_of, settings, toolchain
 from vebjax.numerics.program_store import ProgramStore
 
 Kept = TypeVar("Kept")
+CompilerOptions = dict[str, str | bool | int]
 
 # Programs in memory. A fit with its summary uses about ten, and each holds a few MB and up to 200 of the 65,530
 # memory mappings that Linux allows.
@@ -48,6 +49,20 @@ class _Shortcut(NamedTuple):
 
 _LOADED: collections.OrderedDict[Hashable, Lazy[_Program]] = collections.OrderedDict()
 _LOCK = threading.Lock()
+
+
+def quick_compilation() -> CompilerOptions | None:
+    """For brief work on a CPU: options that compile two to three times faster, and run about as fast."""
+    if not on_cpu():
+        return None
+    options: CompilerOptions = {
+        "xla_backend_optimization_level": 1,
+        "xla_llvm_disable_expensive_passes": True,
+        "xla_disable_hlo_passes": "tree_reduction_rewriter",  # it turns each sum into several kernels
+        "xla_cpu_parallel_codegen_split_count": CORES,  # each further part costs time, and memory mappings
+    }
+    # The older emitters are the faster to compile, where JAX still has them.
+    return options | {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else options
 
 
 def unload_programs() -> None:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from vebjax.numerics.arrays import rows
-from vebjax.numerics.batching import run_batch
 from vebjax.numerics.precision import Lazy, current_dtype, precision
 from vebjax.posterior import marginals
 from vebjax.posterior.marginals import Marginals, Moments
@@ -117,10 +116,10 @@ class Posterior(abc.ABC):
     def prior_of(self, problem: int) -> Prior:
         return self.spec.prior.replace(**rows(self.parameters, problem))
 
-    def _over(self, function: Callable, *each: Any, shared: tuple = (), row_bytes: int = 1) -> Any:
-        """`function(prior, *shared, *each)` for every problem, in the precision of the fit."""
+    def _over(self, function: Callable, laws: Marginals[np.ndarray], *each: Any, **options: Any) -> Any:
+        """`marginals.for_all`, in the precision of the fit."""
         with precision(self.dtype):
-            return run_batch(function, (self.spec.prior, *shared), each, row_bytes=row_bytes)
+            return marginals.for_all(function, self.spec.prior, laws, *each, **options)
 
     def _quantiles(self, laws: Marginals[np.ndarray], level: float) -> np.ndarray:
         levels = np.broadcast_to(tail_levels(level)[:, None], (len(self), 2, 1))

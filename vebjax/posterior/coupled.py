@@ -45,7 +45,7 @@ class CoupledPosterior(IndependentPosterior):
             return self._times_root(problem, normal) / self._gaussian_sd(problem)
 
         levels = ndtr(np.stack([scores(r) for r in range(len(self))]).clip(-_FARTHEST, _FARTHEST))
-        return self._over(marginals.draws_at, self._adjusted_marginals, levels)
+        return self._over(marginals.draws_at, self._adjusted_marginals, by_coefficient=(levels,), rows=count)
 
     def _quadratic_form(self, q: np.ndarray, var: np.ndarray) -> np.ndarray:
         rooted = (self._times_root(r, q * np.sqrt(var[r]) / self._gaussian_sd(r)) for r in range(len(self)))

@@ -5,17 +5,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from vebjax.estimation.likelihood import Fields
 from vebjax.model.regression import Regression
-from vebjax.numerics.arrays import Array, rows
-from vebjax.numerics.batching import run_batch
+from vebjax.numerics.arrays import rows
 from vebjax.numerics.precision import Lazy, precision
 from vebjax.posterior import marginals
 from vebjax.posterior.base import Posterior, normal_quantile, seeds
 from vebjax.posterior.information import profile_ends
 from vebjax.posterior.marginals import Marginals, Moments
-from vebjax.posterior.plausible import Plausible, plausible_priors, point_count
-from vebjax.posterior.uncertainty import Profile
+from vebjax.posterior.plausible import plausible_priors, point_count
+from vebjax.posterior.uncertainty import Estimates, Profile
 from vebjax.priors.base import Prior
 from vebjax.priors.spec import PriorSpec
 
@@ -29,14 +27,6 @@ class Averaged(NamedTuple):
 
     parameters: dict[str, np.ndarray]
     moments: Moments[np.ndarray]
-
-
-def _profile(spec: PriorSpec, parameters: dict, t: Array, d: Array, roots: Array) -> Array:
-    return profile_ends(spec.with_start(parameters), Fields.of(t, d), roots)
-
-
-def _plausible(spec: PriorSpec, parameters: dict, t: Array, d: Array) -> Plausible:
-    return plausible_priors(spec.with_start(parameters), Fields.of(t, d))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -61,8 +51,8 @@ class IndependentPosterior(Posterior):
             return Marginals(rows(parameters, np.s_[:, None]), t[:, None], d, np.ones((len(t), 1)))
 
         laws = Lazy(single_term)
-        moments = Lazy(lambda: run_batch(marginals.moments, (spec.prior,), (laws.value,)))
-        signs = Lazy(lambda: run_batch(marginals.signs, (spec.prior,), (laws.value,)))
+        moments = Lazy(lambda: marginals.for_all(marginals.moments, spec.prior, laws.value))
+        signs = Lazy(lambda: marginals.for_all(marginals.signs, spec.prior, laws.value))
         return cls(spec=spec, parameters=parameters, marginals=laws, moments=moments, signs=signs, **rest)
 
     def allowing_for_prior(self) -> Self:
@@ -75,7 +65,7 @@ class IndependentPosterior(Posterior):
         laws = self.marginals.value
         if not point_count(self.spec, laws.t.shape[-1]):
             return None
-        parameters, is_tight = run_batch(_plausible, (self.spec,), (self.parameters, laws.t[:, 0], laws.d))
+        parameters, is_tight = Estimates(self.spec, self.parameters, laws.t[:, 0], laws.d).evaluate(plausible_priors)
         if is_tight.all():
             return None
         return Averaged(parameters, self._over(marginals.moments, self._with_priors(parameters)))
@@ -121,8 +111,8 @@ class IndependentPosterior(Posterior):
         return self.prior_of(problem), draws[0, 0]
 
     def _independent_draws(self, laws: Marginals[np.ndarray], count: int, keys: np.ndarray) -> np.ndarray:
-        row_bytes = 8 * count * laws.t.shape[-1]
-        return self._over(marginals.independent_draws, laws, keys, shared=(np.zeros(count),), row_bytes=row_bytes)
+        shared = np.zeros(count), laws.t.shape[-1]
+        return self._over(marginals.independent_draws, laws, keys, shared=shared, rows=count)
 
     def theta_interval(self, level: float) -> np.ndarray | None:
         """Likelihood-ratio intervals."""
@@ -131,7 +121,7 @@ class IndependentPosterior(Posterior):
         t, d, inflation = self.profile
         with precision(self.dtype):
             roots = normal_quantile(level) * np.sqrt(inflation.value)
-            return run_batch(_profile, (self.spec,), (self.parameters, t, d, roots))
+            return Estimates(self.spec, self.parameters, t, d).evaluate(profile_ends, roots)
 
     def projection_variance(self, q: np.ndarray, adjusted: bool) -> np.ndarray:
         if not adjusted:

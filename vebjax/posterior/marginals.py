@@ -6,11 +6,15 @@ from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from vebjax.laws.mixture import Mixture
 from vebjax.numerics.arrays import Array, Table, by_precision, key_from, rows
+from vebjax.numerics.padding import Padding
 from vebjax.priors.base import Prior, noise
+
+_PASS_WEIGHT = 1 / 16  # the time of one pass over the fields, beside that of a search for θ
 
 
 class Marginals(NamedTuple, Generic[Table]):
@@ -111,7 +115,29 @@ def draws_at(prior: Prior, marginals: Marginals[Array], levels: Array) -> Array:
     return _term_by_term(prior, marginals, _quantile, levels)
 
 
-def independent_draws(prior: Prior, like: Array, marginals: Marginals[Array], seed: Array) -> Array:
-    """As many draws as `like` has entries."""
-    shape = len(like), len(marginals.d)
-    return _term_by_term(prior, marginals, Mixture.draw, *noise(key_from(seed), shape, marginals.t.dtype))
+def independent_draws(prior: Prior, like: Array, p: Array, marginals: Marginals[Array], seed: Array) -> Array:
+    """As many draws as `like` has entries. The first p coefficients get the same random numbers however many follow."""
+    count, width = len(like), len(marginals.d)
+    places = jnp.arange(count)[:, None] * p + jnp.arange(width)
+    randoms = (numbers[places] for numbers in noise(key_from(seed), (count * width,), marginals.t.dtype))
+    return _term_by_term(prior, marginals, Mixture.draw, *randoms)
+
+
+def for_all(
+    function: Callable,
+    prior: Prior,
+    laws: Marginals[np.ndarray],
+    *each: np.ndarray,
+    shared: tuple = (),
+    by_coefficient: tuple = (),
+    rows: int = 1,
+) -> Any:
+    """`function(prior, *shared, laws, *each, *by_coefficient)`, one of the above, for every problem of a batch.
+
+    Its results have the coefficients on their last axis, and so many `rows` of them.
+    """
+    problems, terms = laws.noise_precision.shape
+    padding = Padding.of(prior, (problems, max(terms, rows), laws.d.shape[-1]), _PASS_WEIGHT)
+    t, d, by_coefficient = padding.add((laws.t, laws.d, by_coefficient))
+    own = laws._replace(t=t, d=d), *each, *by_coefficient
+    return padding.cut(padding.run(function, (prior, *shared), own, row_bytes=8 * rows * padding.width))

@@ -13,15 +13,14 @@ import numpy as np
 from jax import lax
 
 from vebjax.estimation.hyperprior import Hyperprior
-from vebjax.estimation.likelihood import BINNED_SIZE, Fields, objective
-from vebjax.numerics.arrays import Array, choose, map_in_chunks
+from vebjax.estimation.likelihood import MOST_UNBINNED, Fields, objective
+from vebjax.numerics.arrays import Array, choose, divide, map_in_chunks
 from vebjax.numerics.linalg import small_cholesky
 from vebjax.priors.field_summary import FieldSummary
 from vebjax.priors.fixed_components import FixedComponents
 from vebjax.priors.spec import PriorSpec
 
 _MOST_PARAMETERS = 6  # beyond which a thousand points no longer cover θ's posterior
-_LARGE = 4 * BINNED_SIZE  # coefficients, from which the fields are binned
 _ROUNDS = 24  # each narrows the proposal about threefold, or moves it by a few SDs
 _ENOUGH = 0.3  # the effective share of the points at which the proposal fits
 _INFLATION = 1.2  # of the proposal's spread over the posterior's
@@ -53,8 +52,11 @@ class _Round(NamedTuple):
 
 
 def point_count(spec: PriorSpec, p: int) -> int:
-    """How many points to average over, or 0 where the estimate must serve. More coefficients need fewer."""
-    is_feasible = len(spec.theta_names) <= _MOST_PARAMETERS if spec.prior.IS_REGULAR else p <= _LARGE
+    """How many points to average over, or 0 where the estimate must serve. More coefficients need fewer.
+
+    It changes only at sizes that padding never crosses.
+    """
+    is_feasible = len(spec.theta_names) <= _MOST_PARAMETERS if spec.prior.IS_REGULAR else p <= MOST_UNBINNED
     if not (spec.free and is_feasible):
         return 0
     return 128 if p <= 128 else 64 if p <= 1024 else 16
@@ -105,7 +107,7 @@ def _by_importance(spec: PriorSpec, fields: Fields, count: int) -> Plausible:
     unused, near_zero, near_one = jnp.asarray([0, *_SHARE_SHAPES], unit.dtype)
     hyper = Hyperprior(spec, unit, unused, unused, fits_noise=False, share_shapes=(near_zero, near_one))
     is_faithful = jnp.asarray(True)
-    if len(fields.t) > _LARGE and estimate.coefficients is None:
+    if len(fields.t) > MOST_UNBINNED and estimate.coefficients is None:
         exact, fields = objective(estimate.for_sampling(), fields), fields.binned(4)
         is_faithful = abs(objective(estimate.for_sampling(), fields) - exact) < 1
 
@@ -142,9 +144,11 @@ def _by_augmentation(spec: PriorSpec, mixture: FixedComponents, fields: Fields, 
     """A grid has too many weights for a lattice. Each coefficient's component and the weights are drawn in turn."""
     even = spec.with_weights(jnp.ones_like(mixture.weights) / len(mixture.weights))
     likelihoods = even.map(lambda law, t, d: law.tilt(t, d)[1].weights[0], fields.t, fields.d)
+    likelihoods *= fields.counts[:, None]
 
     def sweep(weights: Array, key: Array) -> tuple[Array, Array]:
-        weights = mixture.draw_weights(likelihoods * weights, key)
+        odds = likelihoods * weights
+        weights = mixture.draw_weights(divide(odds, odds.sum(axis=1, keepdims=True)), key)
         return weights, weights
 
     # The estimate may have emptied the spike, which a chain would be slow to refill.

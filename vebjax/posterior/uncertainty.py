@@ -10,8 +10,8 @@ import numpy as np
 from vebjax.estimation.fixed_point import LinearResponse
 from vebjax.estimation.likelihood import Fields
 from vebjax.numerics.arrays import Array, as_inputs
-from vebjax.numerics.batching import run_batch
 from vebjax.numerics.linalg import inverse
+from vebjax.numerics.padding import Padding
 from vebjax.numerics.precision import Lazy
 from vebjax.posterior.information import direct_response, observed_information, score_covariance, stiffened
 from vebjax.priors.spec import PriorSpec
@@ -36,7 +36,7 @@ class Loadings(NamedTuple):
 
 @functools.cache
 def _at_estimate(function: Callable) -> Callable:
-    return lambda spec, parameters, t, d, *more: function(spec.with_start(parameters), Fields.of(t, d), *more)
+    return lambda spec, parameters, t, d, *more: function(spec.with_start(parameters), Fields.padded(t, d), *more)
 
 
 def _observed_covariance(spec: PriorSpec, fields: Fields) -> Array:
@@ -87,8 +87,14 @@ class Estimates(NamedTuple):
     d: np.ndarray
 
     def evaluate(self, function: Callable, *each: np.ndarray | Array) -> Any:
-        """`function(spec at θ̂, fields, *each)` for every problem."""
-        return run_batch(_at_estimate(function), (self.spec,), (self.parameters, self.t, self.d, *each))
+        """`function(spec at θ̂, fields, *each)` for every problem. The fields may be padded."""
+        padding = Padding.of(self.spec.prior, self.t.shape)
+        own = self.parameters, *padding.add((self.t, self.d)), *each
+        return padding.run(_at_estimate(function), (self.spec,), own)
+
+    def response(self, function: Callable[[PriorSpec, Fields], LinearResponse]) -> LinearResponse:
+        found = self.evaluate(function)
+        return found._replace(of_means=found.of_means[..., : self.t.shape[1]])
 
     def observed(self) -> np.ndarray:
         """H⁻¹, at fixed fields."""
@@ -172,7 +178,7 @@ class Uncertainty:
             problems, p = self._estimates.t.shape
             return Loadings(np.zeros((problems, 0, p)), np.zeros((problems, 0)))
         if response is None:
-            response = self._for_projections() if self._for_projections else self._estimates.evaluate(direct_response)
+            response = self._for_projections() if self._for_projections else self._estimates.response(direct_response)
         if covariance is None:
             _, covariance = self._estimates.evaluate(_covariances, response.information)
             if self._sandwich and k:

@@ -111,7 +111,7 @@ class Discrete(Grid):
 
     @classmethod
     def starts(cls, summary: FieldSummary) -> Self:
-        x = jnp.sort(jnp.where(summary.seen > 0, summary.x, summary.mean))
+        x = jnp.sort(jnp.where(summary.seen > 0, summary.x, summary.high))
         # Points are evenly spaced along the sorted observations, with each gap counted as one standard error at most.
         path = jnp.cumsum(jnp.append(0, jnp.minimum(jnp.diff(x), summary.error)))
         stops = jnp.linspace(0, path[-1], POINTS - 1)

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
+from vebjax.numerics.padding import padded
 from vebjax.numerics.precision import precision
 from vebjax.posterior.base import Posterior
 from vebjax.priors.base import Prior
+from vebjax.priors.evaluation import draws_from
 from vebjax.results.estimates import FitEstimates
 from vebjax.results.residuals import CHECKED_PROBLEMS
 
@@ -26,7 +27,8 @@ class Simulated(NamedTuple):
 def prior_draws(prior: Prior, coefficients: int) -> np.ndarray:
     """(simulations, coefficients), in one shape for the summary and the plot, so that they share compiled code."""
     width = prior.coefficients or min(coefficients, MOST_EFFECTS)
-    return np.asarray(prior.sample(jax.random.key(0), (max(_SIMULATIONS, _SIMULATED // width), width)))
+    shape = max(_SIMULATIONS, _SIMULATED // width), width
+    return draws_from(prior, shape, 0, room=max(_SIMULATIONS * padded(width), _SIMULATED))
 
 
 def simulate(posterior: Posterior, problem: int) -> Simulated:

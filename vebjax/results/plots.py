@@ -11,6 +11,7 @@ from vebjax.numerics.arrays import rows
 from vebjax.numerics.precision import precision
 from vebjax.posterior.base import Posterior
 from vebjax.priors.base import Prior
+from vebjax.priors.evaluation import mean_density
 from vebjax.results.estimates import FitEstimates, Interval
 from vebjax.results.misfit import MOST_EFFECTS, prior_draws, simulate
 from vebjax.results.residuals import Residuals
@@ -28,18 +29,17 @@ def _draw_prior(axes: Axes, prior: Prior, draws: np.ndarray) -> None:
     """A prior that varies with features is shown averaged over the coefficients."""
     values, counts = np.unique(draws, return_counts=True)
     atoms, smooth = values[counts > 3], values[counts <= 3]
-    features = (-1, 1) if prior.coefficients else (-1,)
     if len(smooth) > 10:
         low, middle_low, middle_high, high = np.quantile(smooth, [0.002, 0.1, 0.9, 0.998])
         margin = 2 * (middle_high - middle_low)
         grid = np.linspace(max(low, middle_low - margin), min(high, middle_high + margin), 300)
-        density = np.exp(prior.log_prob(grid.reshape(features))).reshape(len(grid), -1).mean(axis=1)
+        density = mean_density(prior, grid)
         axes.fill_between(grid, density, color=_MAIN, alpha=0.3)
         axes.plot(grid, density, color=_MAIN)
         axes.set(ylabel="density", ylim=(0, None))
         axes = axes.twinx() if len(atoms) else axes
     if len(atoms):
-        masses = np.exp(prior.log_prob(atoms.reshape(features))).reshape(len(atoms), -1).mean(axis=1)
+        masses = mean_density(prior, atoms)
         axes.vlines(atoms, 0, masses, color=_ACCENT)
         axes.plot(atoms, masses, "o", color=_ACCENT)
         axes.set_ylim(0, 1.05)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from vebjax.numerics.arrays import Numeric
+from vebjax.numerics.batching import in_parallel
 from vebjax.priors.base import Prior
 from vebjax.results.inference import FitInference
 from vebjax.results.misfit import misfit_lines
@@ -133,6 +134,13 @@ def _status(fit: FitInference) -> list[str]:
     return lines
 
 
+def _costly_parts(fit: FitInference, level: float) -> tuple[pd.DataFrame, list[str], list[str]]:
+    """Each needs programs of its own, which compile side by side."""
+    jobs = [lambda: _prior_table(fit, level), lambda: _status(fit), lambda: misfit_lines(fit), fit.columns]
+    prior, status, misfit, _ = in_parallel(lambda job: job(), jobs)
+    return prior, status, misfit
+
+
 def summarize(fit: FitInference, level: float) -> Summary:
     layout, p = fit.layout, len(fit.constant)
     size = f"{p} means" if layout.n is None else f"n = {layout.n:.0f}, p = {p}"
@@ -143,10 +151,11 @@ def summarize(fit: FitInference, level: float) -> Summary:
     if layout.batched:
         size += f", {layout.count} problems"
         lines.append(f"{np.sum(fit.converged)} converged; {np.sum(~fit.has_signal)} show no evidence of signal.")
-        tables = {"Estimates over the problems": _batch_table(fit)}
+        tables, misfit = {"Estimates over the problems": _batch_table(fit)}, misfit_lines(fit)
     else:
-        lines += _status(fit)
-        tables = {"Prior": _prior_table(fit, level)}
+        prior, status, misfit = _costly_parts(fit, level)
+        lines += status
+        tables = {"Prior": prior}
         if fit.has_signal:
             strongest = np.lexsort((-np.abs(fit.coef), fit.lfsr.round(6)))[:_STRONGEST]
             tables["Strongest effects"] = coefficient_table(fit).iloc[strongest][list(fit.columns())]
@@ -158,6 +167,4 @@ def summarize(fit: FitInference, level: float) -> Summary:
             f"{fit.constant.sum()} columns (the first is {first!r}) {fit.LEFT_OUT[1]}: their coefficients are 0."
         )
     tables = {name: table for name, table in tables.items() if len(table)}
-    return Summary(
-        f"Empirical Bayes fit: {fit.prior.name} prior, {size}", lines + misfit_lines(fit) + fit.notes, tables
-    )
+    return Summary(f"Empirical Bayes fit: {fit.prior.name} prior, {size}", lines + misfit + fit.notes, tables)

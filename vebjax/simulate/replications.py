@@ -11,9 +11,10 @@ from vebjax.model.dense import GramDesign, MatrixDesign
 from vebjax.model.design import Design
 from vebjax.model.regression import Regression
 from vebjax.numerics.arrays import Array
-from vebjax.numerics.batching import run_batch
+from vebjax.numerics.padding import MOST_ENTRIES, Padding, padded, with_zeros
 from vebjax.numerics.precision import precision
 from vebjax.priors.base import Prior
+from vebjax.priors.evaluation import draws_from
 from vebjax.simulate.designs import as_design
 
 _LANES = 64
@@ -36,6 +37,7 @@ class Replications(NamedTuple):
 
 
 def _draw(prior: Prior, factor: Array, sigma: Array, seed: Array, number: Array) -> tuple[Array, Array, Array]:
+    """`sigma` has an entry for each row, which is zero for padding. A random number depends on its place alone."""
     first, second = jax.random.split(jax.random.fold_in(jax.random.key(seed), number))
     beta = prior.sample(first, factor.shape[1])
     y = factor @ beta + sigma * jax.random.normal(second, factor.shape[:1], factor.dtype)
@@ -55,8 +57,14 @@ def draw(
     prior: Prior, factor: np.ndarray, design: Design, n: int, sigma2: float, seed: int, numbers: np.ndarray
 ) -> tuple[Regression, np.ndarray]:
     """The problems with the given numbers, with σ² known, and their true coefficients."""
-    shared = jax.tree.map(lambda leaf: np.asarray(leaf, float), prior), factor, np.sqrt(sigma2), np.uint32(seed)
-    beta, xty, yty = run_batch(_draw, shared, (numbers.astype(np.uint32),), _LANES, row_bytes=32 * factor.shape[1])
+    rows, p = factor.shape
+    padding = Padding.of(prior, (len(numbers), p)) if factor.size <= MOST_ENTRIES else Padding(p, p, is_brief=False)
+    height = padded(rows) if padding.is_brief else rows
+    sigma = with_zeros(np.full(rows, np.sqrt(sigma2)), height)
+    in_floats = jax.tree.map(lambda leaf: np.asarray(leaf, float), prior)
+    shared = in_floats, with_zeros(factor, height, padding.width), sigma, np.uint32(seed)
+    *by_column, yty = padding.run(_draw, shared, (numbers.astype(np.uint32),), _LANES, row_bytes=32 * padding.width)
+    beta, xty = padding.cut(by_column)
     if n > len(factor):
         # The rows that the factor leaves out hold noise alone. Its quantile is found by number, whatever the chunk.
         from scipy.special import chdtri
@@ -101,5 +109,5 @@ def dataset(prior: Prior, n: int, p: int, *, design: Any = None, sigma2: float =
     random = np.random.default_rng(seed)
     X = as_design(design).matrix(random, n, p)
     with precision("float64"):
-        beta = np.array(prior.sample(jax.random.key(seed), p))
+        beta = draws_from(prior, (1, p), seed)[0]
     return Dataset(X, X @ beta + np.sqrt(positive("sigma2", sigma2, (0,))) * random.standard_normal(n), beta)

@@ -15,7 +15,7 @@ from vebjax.api.checks import PriorLike, checked_spec
 from vebjax.api.driver import drive
 from vebjax.io import validation as check
 from vebjax.io.checkpoints import fingerprint
-from vebjax.io.progress import progress_bar
+from vebjax.io.progress import notices, progress_bar
 from vebjax.methods.base import Method, Options
 from vebjax.methods.registry import MethodLike, methods_for
 from vebjax.model.regression import Regression
@@ -204,6 +204,7 @@ def study(
     cells = list(itertools.product(sizes, cases.items(), methods))
     with (
         precision(dtype),
+        notices(progress),
         progress_bar(progress, total=len(cells) * replications, unit=" fits") as bar,
     ):
         for (n, p), (name, case), method in cells:

@@ -10,7 +10,6 @@ from vebjax.methods.evidence import has_any_signal
 from vebjax.methods.gibbs.chains import Outcome
 from vebjax.model.design import Design
 from vebjax.model.regression import Regression
-from vebjax.numerics.batching import run_batch
 from vebjax.numerics.devices import serial_blas
 from vebjax.numerics.precision import Lazy
 from vebjax.posterior import marginals
@@ -117,7 +116,7 @@ def sampled_posterior(problem: Regression, spec: PriorSpec, options: Options, ou
         return sampled
 
     def signs() -> tuple[np.ndarray, np.ndarray]:
-        below, above = run_batch(marginals.signs, (spec.prior,), (laws.value,))
+        below, above = marginals.for_all(marginals.signs, spec.prior, laws.value)
         return _pooled(below, twins), _pooled(above, twins)
 
     # Noisy LD can fake effects that show only jointly.
@@ -132,7 +131,7 @@ def sampled_posterior(problem: Regression, spec: PriorSpec, options: Options, ou
         has_signal=has_any_signal(spec, problem, energies),
         marginals=laws,
         moments=Lazy(
-            lambda: _moments(run_batch(marginals.moments, (spec.prior,), (laws.value,)), draws, design, twins)
+            lambda: _moments(marginals.for_all(marginals.moments, spec.prior, laws.value), draws, design, twins)
         ),
         signs=Lazy(signs),
         covariance=Lazy(covariance),

@@ -101,6 +101,13 @@ class _Bisection(NamedTuple):
     width: Array
 
 
+def _without_derivatives(log_density: LogDensity, dtype: np.dtype) -> LogDensity:
+    """In θ. They are stopped on the way in, since any that were stopped on the way out would still be traced."""
+    traced = jax.make_jaxpr(log_density)(jax.ShapeDtypeStruct((), dtype))
+    constants = lax.stop_gradient(traced.consts)
+    return lambda b: jax.core.eval_jaxpr(traced.jaxpr, constants, b)[0]
+
+
 class Density(Component):
     """A law given by a log-density of one number.
 
@@ -118,6 +125,7 @@ class Density(Component):
         self._log_density, self._support, self._rule, self._normalized = log_density, support, rule, normalized
         self._anchors = lax.stop_gradient(jnp.stack(support.anchors))
         dtype = self._anchors.dtype
+        self._frozen = _without_derivatives(log_density, dtype)  # for placing nodes
         self._signs, self._kinks = jnp.asarray(support.signs, dtype), jnp.asarray(kinks, dtype)
         length = jnp.diff(self._anchors)[0] / 2 if support.is_bounded else jnp.asarray(jnp.inf, dtype)
         levels = jnp.asarray(_WHOLE_LEVELS, dtype)
@@ -130,10 +138,6 @@ class Density(Component):
         self._whole = self._tabulate(log_density, self.cuts(), _WHOLE_SPLITS)
         self.mean = self.moment(1)
         self.var = jnp.where(self._has_moment(2), self._whole.var, jnp.inf)
-
-    def _frozen(self, b: Array) -> Array:
-        """The log-density without derivatives, for placing nodes."""
-        return lax.stop_gradient(self._log_density(b))
 
     def _inside(self, b: Array) -> Array:
         """The nearest point strictly inside the support."""
@@ -169,7 +173,7 @@ class Density(Component):
 
     def _mode(self, t: Array, d: Array, observed: Array) -> tuple[Array, Array]:
         """A mode of the tilted density between the prior's bulk and the observation, and the width there."""
-        slope = jax.grad(lambda b: self._log_density(b) + b * (t - d * b / 2))
+        slope = jax.grad(lambda b: self._frozen(b) + b * (t - d * b / 2))
         medians = self._points(self._median[:, None])
         origin = self._anchors[0] if self._support.is_whole_line else medians.mean()
         unit = jnp.minimum(self._median.min(), lax.rsqrt(d)) * _MODE_UNIT

@@ -40,6 +40,10 @@ class Lazy(Generic[Value]):
         return cls(lambda: value)
 
     @property
+    def is_known(self) -> bool:
+        return self._compute is None
+
+    @property
     def value(self) -> Value:
         with self._lock:
             if self._compute is not None:

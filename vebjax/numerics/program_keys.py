@@ -94,7 +94,11 @@ def _describe(value: Any, depth: int = 0) -> Any:
     def each(*members: Any) -> tuple:
         return tuple(_describe(member, depth + 1) for member in members)
 
-    if type(value) in _PLAIN or isinstance(value, np.dtype | jax.sharding.Mesh | jax.sharding.Sharding):
+    if (
+        type(value) in _PLAIN
+        or value is type(None)
+        or isinstance(value, np.dtype | jax.sharding.Mesh | jax.sharding.Sharding)
+    ):
         return repr(value)
     if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
         return str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()

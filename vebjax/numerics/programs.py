@@ -9,6 +9,7 @@ import contextlib
 import functools
 import pickle
 import threading
+import time
 import uuid
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -49,6 +50,7 @@ class _Shortcut(NamedTuple):
 
 _LOADED: collections.OrderedDict[Hashable, Lazy[_Program]] = collections.OrderedDict()
 _LOCK = threading.Lock()
+_THREAD = threading.local()
 
 
 def quick_compilation() -> CompilerOptions | None:
@@ -65,6 +67,11 @@ def quick_compilation() -> CompilerOptions | None:
     return options | {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else options
 
 
+def seconds_waited() -> float:
+    """By this thread so far, for programs to be loaded or compiled."""
+    return getattr(_THREAD, "waited", 0.0)
+
+
 def unload_programs() -> None:
     """Free the programs in memory."""
     with _LOCK:
@@ -78,7 +85,12 @@ def _remembered(key: Hashable, make: Callable[[], _Program]) -> _Program:
         _LOADED.move_to_end(key)
         while len(_LOADED) > MOST_LOADED:
             _LOADED.popitem(last=False)
-    return entry.value
+    if entry.is_known:
+        return entry.value
+    start = time.perf_counter()
+    program = entry.value
+    _THREAD.waited = seconds_waited() + time.perf_counter() - start
+    return program
 
 
 def _read(store: ProgramStore, key: str, decode: Callable[[bytes], Kept]) -> Kept | None:

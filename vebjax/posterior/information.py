@@ -8,10 +8,10 @@ from jax import lax
 
 from vebjax.estimation.expectations import expectations, precision_groups
 from vebjax.estimation.fixed_point import LinearResponse
-from vebjax.estimation.likelihood import Fields, derivatives, objective, score_products
+from vebjax.estimation.likelihood import Fields, derivatives, score_products
 from vebjax.estimation.solver import maximize_in_box, position
 from vebjax.numerics.arrays import Array, divide
-from vebjax.numerics.linalg import inverse, is_positive_definite
+from vebjax.numerics.linalg import is_positive_definite
 from vebjax.priors.base import Prior
 from vebjax.priors.field_summary import FieldSummary
 from vebjax.priors.spec import Coordinates, PriorSpec
@@ -39,22 +39,21 @@ def _weights_information(weights: Array, spec: PriorSpec, fields: Fields) -> Arr
     return jnp.minimum(score_covariance(spec, fields), held.max() + size**2) + jnp.diag(held[:-1]) + held[-1]
 
 
-def observed_information(spec: PriorSpec, fields: Fields) -> Array:
-    """−Σᵢ ∇²Fᵢ at fixed fields. On the boundary that may be indefinite, and S stands in for it."""
+def curvature(spec: PriorSpec, fields: Fields) -> tuple[Array, Array]:
+    """−Σᵢ ∇²Fᵢ at fixed fields, and whether it is positive definite, which on the boundary it may not be."""
     if (mixture := spec.prior.fixed_components) is not None:
-        return _weights_information(mixture.weights, spec, fields)
+        return _weights_information(mixture.weights, spec, fields), jnp.asarray(True)
     _, _, hessian = derivatives(lambda theta: _at_theta(spec, theta), spec.prior.theta(spec.fixed), fields)
-    return lax.cond(is_positive_definite(-hessian), lambda: -hessian, lambda: score_covariance(spec, fields))
+    return -hessian, is_positive_definite(-hessian)
 
 
-def direct_response(spec: PriorSpec, fields: Fields) -> LinearResponse:
-    """For fields that do not move with θ."""
+def mean_slopes(spec: PriorSpec, fields: Fields) -> Array:
+    """(k, p): the derivatives of the posterior means in θ, for fields that do not move with it."""
 
     def means(theta: Array) -> Array:
         return _at_theta(spec, theta).tilt(fields.t, fields.d).mean
 
-    of_means = jax.jacfwd(means)(spec.prior.theta(spec.fixed))
-    return LinearResponse(observed_information(spec, fields), of_means.T, jnp.zeros_like(of_means[0]))
+    return jax.jacfwd(means)(spec.prior.theta(spec.fixed)).T
 
 
 def expected_response(spec: PriorSpec, fields: Fields) -> LinearResponse:
@@ -100,34 +99,45 @@ def _narrowed(bracket: _Bracket, x: Array, reached: Array, root: Array, limit: A
     )
 
 
-def profile_ends(spec: PriorSpec, fields: Fields, roots: Array) -> Array:
-    """(2, k): where the profile log-likelihood of each entry of θ has fallen by root²/2."""
+def profile_ends(spec: PriorSpec, fields: Fields, roots: Array, widths: Array) -> Array:
+    """(2, k): where the profile log-likelihood of each entry of θ has fallen by root²/2.
+
+    `widths` are the half-widths of Wald's intervals, from which the searches start.
+    """
     summary = FieldSummary(*fields)
     coordinates = Coordinates(spec, summary.error)
     best = position(coordinates, spec.prior)
-    top, size = objective(spec.prior, fields), len(best)
-    errors = jnp.sqrt(jnp.diagonal(inverse(score_products(coordinates.decode, best, fields))))
+    size = len(best)
+    _, stretch = jax.jvp(lambda x: coordinates.decode(x).theta(spec.fixed), (best,), (jnp.ones_like(best),))
+    wald = jnp.where(widths > 0, jnp.minimum(widths / abs(stretch), 2 + abs(best)), 1)
     is_log = jnp.asarray(spec.where(lambda c: c.kind == "log"))
 
-    def end(task: Array) -> Array:
+    def end(top: Array, task: Array) -> tuple[Array, Array]:
+        """Task −1 stays at the maximum and finds `top`, which saves compiling the likelihood a second time."""
         j, side = task % size, jnp.where(task < size, -1, 1)
-        pinned = jnp.arange(size) == j
+        pinned = (jnp.arange(size) == j) | (task < 0)
         room = abs(jnp.where(side < 0, coordinates.lower[j], coordinates.upper[j]) - best[j])
-        limit = jnp.minimum(room, jnp.where(is_log[j], _FAR, jnp.inf))
+        limit = jnp.where(task < 0, 0, jnp.minimum(room, jnp.where(is_log[j], _FAR, jnp.inf)))
 
-        def probe(bracket: _Bracket) -> _Bracket:
-            value = best[j] + side * bracket.distance
-            box = jnp.where(pinned, value, coordinates.lower), jnp.where(pinned, value, coordinates.upper)
+        def probe(state: tuple[_Bracket, Array]) -> tuple[_Bracket, Array]:
+            bracket, _ = state
+            held = best + side * bracket.distance
+            box = jnp.where(pinned, held, coordinates.lower), jnp.where(pinned, held, coordinates.upper)
             start = coordinates.away_from_edges(bracket.x, summary.least_error / 50)
             found = maximize_in_box(coordinates, start, fields, box)
             fall = jnp.maximum(jnp.nan_to_num(top - found.value, nan=jnp.inf), 0)
-            return _narrowed(bracket, found.x, jnp.sqrt(2 * fall), roots[j], limit)
+            return _narrowed(bracket, found.x, jnp.sqrt(2 * fall), roots[j], limit), found.value
 
-        wald = jnp.where(errors[j] > 0, jnp.minimum(roots[j] * errors[j], 2 + abs(best[j])), 1)
-        first = jnp.minimum(wald, limit)
+        def unfinished(state: tuple[_Bracket, Array]) -> Array:
+            bracket, _ = state
+            return ~bracket.is_done & (bracket.probes < _MOST_PROBES)
+
+        first = jnp.minimum(wald[j], limit)
         start = _Bracket(first, 0 * first, jnp.inf + first, best, jnp.asarray(False), jnp.asarray(0))
-        distance = lax.while_loop(lambda state: ~state.is_done & (state.probes < _MOST_PROBES), probe, start).distance
-        distance = jnp.where(distance >= limit, jnp.where(room > 2 * _FAR, jnp.inf, room), distance)
-        return coordinates.decode(jnp.where(pinned, best + side * distance, best)).theta(spec.fixed)[j]
+        bracket, value = lax.while_loop(unfinished, probe, (start, top))
+        distance = jnp.where(bracket.distance >= limit, jnp.where(room > 2 * _FAR, jnp.inf, room), bracket.distance)
+        theta = coordinates.decode(jnp.where(pinned, best + side * distance, best)).theta(spec.fixed)
+        return jnp.where(task < 0, value, top), theta[j]
 
-    return lax.map(end, jnp.arange(2 * size)).reshape(2, size)
+    _, ends = lax.scan(end, jnp.zeros((), best.dtype), jnp.arange(-1, 2 * size))
+    return ends[1:].reshape(2, size)

@@ -13,7 +13,7 @@ from vebjax.numerics.arrays import Array, as_inputs
 from vebjax.numerics.linalg import inverse
 from vebjax.numerics.padding import Padding
 from vebjax.numerics.precision import Lazy
-from vebjax.posterior.information import direct_response, observed_information, score_covariance, stiffened
+from vebjax.posterior.information import curvature, mean_slopes, score_covariance, stiffened
 from vebjax.priors.spec import PriorSpec
 
 _MOST_WIDENING = 100  # of a variance by the sandwich; more comes of a singular matrix, not of a wrong family
@@ -39,8 +39,9 @@ def _at_estimate(function: Callable) -> Callable:
     return lambda spec, parameters, t, d, *more: function(spec.with_start(parameters), Fields.padded(t, d), *more)
 
 
-def _observed_covariance(spec: PriorSpec, fields: Fields) -> Array:
-    return inverse(observed_information(spec, fields))
+def _observed(spec: PriorSpec, fields: Fields) -> tuple[Array, Array, Array]:
+    information, is_definite = curvature(spec, fields)
+    return information, inverse(information), is_definite
 
 
 def _covariances(spec: PriorSpec, fields: Fields, information: Array) -> tuple[Array, Array]:
@@ -96,9 +97,25 @@ class Estimates(NamedTuple):
         found = self.evaluate(function)
         return found._replace(of_means=found.of_means[..., : self.t.shape[1]])
 
+    def _information(self) -> tuple[np.ndarray, np.ndarray]:
+        """H and H⁻¹ at fixed fields. Where H is indefinite S stands in, and only then is that compiled."""
+        information, covariance, is_definite = self.evaluate(_observed)
+        if is_definite.all():
+            return information, covariance
+        information = np.where(is_definite[:, None, None], information, self.evaluate(score_covariance))
+        return information, self.evaluate(_covariances, information)[0]
+
+    def information(self) -> np.ndarray:
+        return self._information()[0]
+
     def observed(self) -> np.ndarray:
         """H⁻¹, at fixed fields."""
-        return self.evaluate(_observed_covariance)
+        return self._information()[1]
+
+    def direct_response(self) -> LinearResponse:
+        """For fields that do not move with θ."""
+        slopes = self.evaluate(mean_slopes)[..., : self.t.shape[1]]
+        return LinearResponse(*as_inputs(self.information(), slopes, np.zeros_like(slopes[..., 0])))
 
     def sandwich(self, observed: np.ndarray) -> np.ndarray:
         """H⁻¹SH⁻¹."""
@@ -147,7 +164,7 @@ class Uncertainty:
         least_eigenvalue = np.linalg.eigvalsh(_unit_diagonal(information)[0])[:, 0]
         if k and (bad := ~(least_eigenvalue > 0)).any():
             information[bad, :k], information[bad, :, :k] = 0, 0
-            information[bad, :k, :k] = self._estimates.evaluate(observed_information)[bad]
+            information[bad, :k, :k] = self._estimates.information()[bad]
         return response._replace(information=as_inputs(information)[0])
 
     @cached_property
@@ -178,7 +195,7 @@ class Uncertainty:
             problems, p = self._estimates.t.shape
             return Loadings(np.zeros((problems, 0, p)), np.zeros((problems, 0)))
         if response is None:
-            response = self._for_projections() if self._for_projections else self._estimates.response(direct_response)
+            response = self._for_projections() if self._for_projections else self._estimates.direct_response()
         if covariance is None:
             _, covariance = self._estimates.evaluate(_covariances, response.information)
             if self._sandwich and k:

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,7 +19,8 @@ from vebjax.io.progress import notices, progress_bar
 from vebjax.methods.base import Method, Options
 from vebjax.methods.registry import MethodLike, methods_for
 from vebjax.model.regression import Regression
-from vebjax.numerics.devices import chunk_size
+from vebjax.numerics.batching import in_parallel
+from vebjax.numerics.devices import all_devices, chunk_size
 from vebjax.numerics.precision import precision
 from vebjax.priors.base import Fixed, Prior
 from vebjax.priors.spec import Bounds, PriorSpec
@@ -32,6 +33,9 @@ from vebjax.simulate.replications import as_fitted_design, design_factor, draw
 
 _CELL = ["prior", "n", "p", "method"]
 _CHUNK_NUMBERS = 2**21
+_LOADING_SECONDS = 0.5  # a cell's programs come from disk in less
+_SAMPLED = "gibbs", "auto"
+_BRIEF_NUMBERS = 2**18  # in a cell's coefficients or its XᵀX, up to which it takes less time than its compilation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +61,27 @@ class Study:
 
     def _repr_html_(self) -> str:
         return self.table.to_html(index=False, float_format="{:.4g}".format)
+
+
+_Cell = tuple[tuple[int, int], tuple[str, Case], MethodLike]
+
+
+class _Filled(NamedTuple):
+    rows: list[dict]
+    results: pd.DataFrame
+    compile_seconds: float
+    run_seconds: float
+
+
+def _fill_all(fill: Callable[[_Cell], _Filled], cells: list[_Cell], is_brief: Callable[[_Cell], bool]) -> list[_Filled]:
+    """In turn, so that each is timed alone. But brief cells that follow a compilation compile side by side."""
+    filled: list[_Filled] = []
+    while waiting := cells[len(filled) :]:
+        was_compiling = filled and filled[-1].compile_seconds > max(filled[-1].run_seconds, _LOADING_SECONDS)
+        may_overlap = was_compiling and len(all_devices()) == 1  # several devices must get their calls in one order
+        together = list(itertools.takewhile(is_brief, waiting)) if may_overlap else []
+        filled += in_parallel(fill, together or waiting[:1])
+    return filled
 
 
 def _directions(p: int) -> dict[str, np.ndarray]:
@@ -200,39 +225,41 @@ def study(
             pieces.append(_measure(problem, beta, method, case, spec, measures, level, seed))
         return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
 
-    table, frames = [], []
+    def fill(cell: _Cell) -> _Filled:
+        (n, p), (name, case), method = cell
+        spec = checked_spec(case.fit or case.truth, case.fixed, case.bounds, None, p)
+        size = chunk or (256 if redraw or method in _SAMPLED else max(chunk_size(_CHUNK_NUMBERS) // p // 512 * 512, 64))
+        names = case.truth.name, spec.prior.name, spec.fixed, spec.is_global, case.sandwich
+        model = case.truth, spec, getattr(design, "X", design), n, p, method, redraw, sigma2, known_sigma2
+        key, chunks = fingerprint(names, np.dtype(dtype).name, model, sorted(measures), level, seed), []
+        with stopwatch() as times:
+            for first in range(0, replications, size):
+                numbers = np.arange(first, min(first + size, replications))
+                compute = functools.partial(run, case, spec, n, p, method, numbers)
+                chunks.append(pd.DataFrame(remembered(checkpoint, f"{key}-{first}-{numbers[-1]}", compute)))
+                bar.update(len(numbers))
+        labels = dict(zip(_CELL, (name, n, p, str(method)), strict=True))
+        results = pd.concat(chunks, ignore_index=True)
+        truths = {
+            label: value.flat[k]
+            for parameter, value in _truths(case, spec).items()
+            for k, label in enumerate(entry_labels(parameter, value))
+        }
+        truths |= {measure: np.nan for measure in measures if measure != "theta"}
+        return _Filled([labels | row | times for row in _summarize(results, truths)], results.assign(**labels), **times)
+
+    def is_brief(cell: _Cell) -> bool:
+        (_, p), _, method = cell
+        return max(replications, p) * p <= _BRIEF_NUMBERS and method not in _SAMPLED and not redraw
+
     cells = list(itertools.product(sizes, cases.items(), methods))
     with (
         precision(dtype),
         notices(progress),
         progress_bar(progress, total=len(cells) * replications, unit=" fits") as bar,
     ):
-        for (n, p), (name, case), method in cells:
-            spec = checked_spec(case.fit or case.truth, case.fixed, case.bounds, None, p)
-            size = chunk or (
-                256 if redraw or method in ("gibbs", "auto") else max(chunk_size(_CHUNK_NUMBERS) // p // 512 * 512, 64)
-            )
-            names = case.truth.name, spec.prior.name, spec.fixed, spec.is_global, case.sandwich
-            model = case.truth, spec, getattr(design, "X", design), n, p, method, redraw, sigma2, known_sigma2
-            key, chunks = fingerprint(names, np.dtype(dtype).name, model, sorted(measures), level, seed), []
-            with stopwatch() as times:
-                for first in range(0, replications, size):
-                    numbers = np.arange(first, min(first + size, replications))
-                    compute = functools.partial(run, case, spec, n, p, method, numbers)
-                    chunks.append(pd.DataFrame(remembered(checkpoint, f"{key}-{first}-{numbers[-1]}", compute)))
-                    bar.update(len(numbers))
-            cell, results = (
-                dict(zip(_CELL, (name, n, p, str(method)), strict=True)),
-                pd.concat(chunks, ignore_index=True),
-            )
-            truths = {
-                label: value.flat[k]
-                for parameter, value in _truths(case, spec).items()
-                for k, label in enumerate(entry_labels(parameter, value))
-            }
-            truths |= {measure: np.nan for measure in measures if measure != "theta"}
-            table += [cell | row | times for row in _summarize(results, truths)]
-            frames.append(results.assign(**cell))
+        filled = _fill_all(fill, cells, is_brief)
+    table, frames = [row for cell in filled for row in cell.rows], [cell.results for cell in filled]
     every = pd.concat(frames, ignore_index=True)
     first_columns = [*_CELL, "replication", "converged"]
     last_columns = ["replications", "failed", "compile_seconds", "run_seconds"]

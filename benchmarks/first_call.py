@@ -1,5 +1,6 @@
-"""What a first call costs. Each figure is from a fresh process, after its imports, with a temporary cache."""
+"""What a first call costs. Each figure is from a fresh process, after `import vebjax`, with a temporary cache."""
 
+import builtins
 import contextlib
 import functools
 import os
@@ -60,15 +61,32 @@ def with_summary(fit):
     return result.method
 
 
+@contextlib.contextmanager
+def import_times():
+    """A list of the seconds of each import statement, bar those within another. pandas and SciPy come on first use."""
+    spans, real = [], builtins.__import__
+
+    def timed_import(*arguments, **options):
+        earlier = len(spans)
+        seconds, module = timed(lambda: real(*arguments, **options))
+        spans[earlier:] = [seconds]
+        return module
+
+    with mock.patch("builtins.__import__", timed_import):
+        yield spans
+
+
 def first_and_warm(build):
     call = functools.partial(with_summary, build())
-    (first, method), (warm, _) = timed(call), timed(call)
-    return first, warm, method
+    with import_times() as spans:
+        first, method = timed(call)
+    return first, sum(spans), min(timed(call)[0] for _ in range(2)), method
 
 
 def report_excess(label, build, most):
-    (first, warm, method), _ = in_fresh_process(first_and_warm, build)
-    report(f"{label} (by {method}; warm {warm:.2f} s): seconds more than warm", first - warm, most=most)
+    (first, imports, warm, method), _ = in_fresh_process(first_and_warm, build)
+    details = f"by {method}; warm {warm:.2f} s; imports on first use {imports:.2f} s"
+    report(f"{label} ({details}): seconds more than warm, with those", first - warm, most=most)
 
 
 def fit_each(builds):

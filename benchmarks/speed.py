@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import tempfile
 import warnings
 
 import numpy as np
@@ -20,37 +19,7 @@ def seconds_of(setup, statement):
 
 
 def start_up(_):
-    from sklearn.datasets import load_diabetes
-
     report("import beyond jax, seconds", seconds_of("import jax", "import vebjax"), most=0.3)
-    with tempfile.TemporaryDirectory() as folder:
-        load_diabetes(as_frame=True, scaled=False).frame.to_csv(path := f"{folder}/diabetes.csv", index=False)
-        setup = f"import numpy, vebjax; table = numpy.loadtxt({path!r}, delimiter=',', skiprows=1)"
-        report(
-            "first fit of diabetes, seconds", seconds_of(setup, "vebjax.fit(table[:, :-1], table[:, -1]).coef"), most=6
-        )
-        for extra in ([], ["--no-plots"]):
-            command = [
-                sys.executable,
-                "-m",
-                "vebjax",
-                "fit",
-                path,
-                "--response",
-                "target",
-                "--out",
-                f"{folder}/o",
-                *extra,
-            ]
-            times = [
-                timed(
-                    lambda command=command: subprocess.run(
-                        command, check=True, capture_output=True, env=os.environ | {"XDG_CACHE_HOME": folder}
-                    )
-                )[0]
-                for _ in range(3)
-            ]
-            report(f"vebjax fit {' '.join(extra)}: {times[0]:.1f} s first; repeated", np.median(times[1:]), most=4)
 
 
 def run_million():
@@ -100,4 +69,5 @@ def every_entry(_):
 
 
 if __name__ == "__main__":
+    os.environ["VEBJAX_CACHE_MB"] = "0"  # a first call is then one that compiles
     run_parts(__doc__, start_up, million, every_entry)

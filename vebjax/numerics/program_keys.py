@@ -23,6 +23,7 @@ from vebjax.numerics.devices import CORES, local_device, on_cpu
 # Code whose version is part of every key, so that its name says what it does.
 _KNOWN_PACKAGES = {"vebjax", "optax", "jax", "jaxlib", "numpy", "builtins"}
 _PLAIN = type(None), bool, int, float, str, bytes, np.dtype
+_UNSET = types.CellType()
 _REMEMBERED = 256  # names, since finding one takes as long as a small program runs
 _DEEPEST = 40  # levels of nesting, beyond which a value must refer to itself
 # JAX's settings, bar those that say only what it reports and keeps.
@@ -105,7 +106,8 @@ def _describe(value: Any, depth: int = 0) -> Any:
     if isinstance(value, jax.tree_util.PyTreeDef):
         return each(value.node_data(), *value.children())
     if isinstance(value, types.FunctionType):
-        code, cells = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
+        code = value.__code__
+        cells = [[] if cell == _UNSET else [cell.cell_contents] for cell in value.__closure__ or ()]
         place = _known(value.__globals__.get("__name__", ""), code.co_qualname, *code.co_positions())
         return digest(place), each(cells, value.__defaults__, value.__kwdefaults__)
     if isinstance(value, types.MethodType):
@@ -128,5 +130,5 @@ def name_of(function: Callable, structure: jax.tree_util.PyTreeDef) -> str | Non
     """For a function and the structure of its arguments, or None if either holds a user's code."""
     try:
         return digest(_SOURCE, _describe((function, structure)))
-    except (_ForeignCode, ValueError):  # the second from a closure's variable that is not yet set
+    except _ForeignCode:
         return None

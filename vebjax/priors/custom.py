@@ -15,6 +15,7 @@ from vebjax.laws.mixture import Mixture
 from vebjax.laws.quadrature import Density, GaussLegendre, Rule, Support
 from vebjax.laws.survey import find_peak, log_distances
 from vebjax.numerics.arrays import Array, Numeric, float_type, is_traced, take
+from vebjax.numerics.program_keys import digest
 from vebjax.numerics.pytrees import STATIC, pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import LOCATION, POSITIVE, PROBABILITY, REAL, Constraint, as_constraint, interval_of
@@ -62,12 +63,26 @@ class Named(Prior):
         return self.parameters()[name]
 
 
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class _Coded(Named):
+    """Compiled code is reused for the same `function`. `reading` tells it apart once a variable of its has changed."""
+
+    reading: str = dataclasses.field(default="", kw_only=True, metadata=STATIC)
+
+
 def _as_floats(value: Any) -> Numeric:
     """A Python number, which takes the precision of the data, or an array. A tracer is left as it is."""
     if is_traced(value):
         return value
     array = np.asarray(value, float)
     return array if array.ndim else array.item()
+
+
+def _reading(function: Callable[[Array], Any], example: Numeric) -> str:
+    """A digest of what the function now computes."""
+    traced = jax.make_jaxpr(function)(example)
+    constants = [np.asarray(constant).tobytes() for constant in traced.consts if not is_traced(constant)]
+    return digest(str(traced), constants)
 
 
 def _declare(params: Mapping[str, Any], constraints: Mapping[str, Any]) -> tuple[tuple, tuple]:
@@ -84,7 +99,7 @@ def _declare(params: Mapping[str, Any], constraints: Mapping[str, Any]) -> tuple
 
 
 @pytree
-class Custom(Named, Integrated):
+class Custom(_Coded, Integrated):
     """Made by `from_log_density` and `from_numpyro`."""
 
     support: Any = dataclasses.field(metadata=STATIC)  # None where `function` builds a numpyro distribution
@@ -161,7 +176,8 @@ def _custom(
     values, declared = _declare(params, constraints)
     prior = Custom(values, declared, function, support, (), has_spike, tuple(float(k) for k in kinks), rule=rule)
     has_low, has_high = (is_traced(end) or bool(np.isfinite(end)) for end in prior.ends())
-    return dataclasses.replace(prior, signs=_SIGNS[has_low, has_high])
+    reading = _reading(lambda b: (prior.raw_log_density(b), prior.ends()), 1.0)
+    return dataclasses.replace(prior, signs=_SIGNS[has_low, has_high], reading=reading)
 
 
 def from_log_density(
@@ -225,7 +241,7 @@ def from_numpyro(
 
 
 @pytree
-class Featured(Named):
+class Featured(_Coded):
     """Made by `with_features`."""
 
     features: Array
@@ -296,4 +312,5 @@ def with_features(
         features = np.asarray(features, float)
         if features.ndim == 0 or not np.isfinite(features).all():
             raise ValueError("features must hold one finite row for each coefficient")
-    return Featured(*_declare(params, constraints or {}), function, features)
+    prior = Featured(*_declare(params, constraints or {}), function, features)
+    return dataclasses.replace(prior, reading=_reading(lambda row: prior.at(row), features[0]))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from vebjax.numerics.arrays import Array, cast, float_type, rows
+from vebjax.numerics.programs import Jitted
 from vebjax.numerics.pytrees import STATIC, pytree
 from vebjax.priors.base import Fixed, Prior
 from vebjax.priors.constraints import Constraint, interval_of
@@ -108,11 +109,15 @@ class PriorSpec:
         return self.prior.replace(**parameters)
 
 
+def _zero_member(family: type[Prior]) -> Prior:
+    shapes = jax.eval_shape(lambda x: rows(family.starts(FieldSummary(x, x, x)), 0), np.ones(2, np.float32))
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), shapes)
+
+
 @functools.cache
 def _placeholder(family: type[Prior]) -> Prior:
-    """A member of the family with the right shapes, and every parameter zero."""
-    shapes = jax.eval_shape(lambda x: rows(family.starts(FieldSummary(x, x, x)), 0), np.ones(2, np.float32))
-    return jax.tree.map(lambda leaf: np.zeros(leaf.shape), shapes)
+    """A member of the family with the right shapes, and every parameter zero. As a program, it is traced only once."""
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape), Jitted(functools.partial(_zero_member, family))())
 
 
 @dataclasses.dataclass

@@ -23,7 +23,7 @@ def test_sizes_are_few_and_long_work_is_left_alone():
     assert len(set(widths)) < 45 and np.all((sizes <= widths) & (widths < np.maximum(sizes + 128, 1.125 * sizes)))
     # Results depend on which side of these a problem lies.
     assert all(np.array_equal(sizes <= edge, widths <= edge) for edge in (128, 1024, 8192))
-    assert Padding.of(SPIKE_SLAB, (100, 17)).width == Padding.of(vb.Horseshoe(1.0), (1, 17)).width == 18
+    assert Padding.of(SPIKE_SLAB, (100, 17)).width == 18 and Padding.of(vb.Horseshoe(1.0), (1, 17)).width == 32
     assert Padding.of(SPIKE_SLAB, (10**5, 201)) == Padding(201, 201, is_brief=False)
     assert [padded(n) for n in (1, 442, 1000)] == [16, 448, 1024]
 

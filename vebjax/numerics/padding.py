@@ -16,6 +16,7 @@ from vebjax.numerics.batching import run_batch
 _LEAST_STEP = 16
 # Numbers that a pass over the fields may always gain: its time is then still mostly that of the call.
 _FREE_NUMBERS = 256
+_NUMBERS_A_COLUMN = 2, 16  # the range that counts there: a costlier prior has a costlier call too
 # Numbers in a pass, beyond which a search lasts seconds. Padding would then cost more than a compilation.
 _MOST_NUMBERS = 2**22
 MOST_ENTRIES = 2**23  # of an array that padding may copy: 64 MB
@@ -55,13 +56,14 @@ class Padding:
 
     @classmethod
     def of(cls, prior: _Prior, shape: tuple[int, ...], weight: float = 1) -> Self:
-        """For fields of that shape, (..., p), each of which takes `weight` times as long as in a search for θ."""
+        """For fields of that shape, (problems, ..., p), each of which takes `weight` times as long as in a search for θ."""
         p, entries = shape[-1], int(np.prod(shape))
         numbers = weight * prior.cost * entries
         is_brief = numbers <= _MOST_NUMBERS and entries <= MOST_ENTRIES
         if prior.coefficients or not is_brief:  # a prior with features has its own length
             return cls(p, p, is_brief)
-        free_columns = min(int(_FREE_NUMBERS * p / numbers), _FREE_NUMBERS // 2)
+        problems = shape[0]
+        free_columns = int(_FREE_NUMBERS / problems / np.clip(numbers / problems / p, *_NUMBERS_A_COLUMN))
         return cls(p, padded(p, 1 << max(free_columns.bit_length() - 1, 0)), is_brief)
 
     def add(self, tree: Tree) -> Tree:

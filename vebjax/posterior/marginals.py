@@ -14,7 +14,7 @@ from vebjax.numerics.arrays import Array, Table, by_precision, key_from, rows
 from vebjax.numerics.padding import Padding
 from vebjax.priors.base import Prior, noise
 
-_PASS_WEIGHT = 1 / 16  # the time of one pass over the fields, beside that of a search for θ
+_PASSES_A_SEARCH = 128  # over the fields, which take about as long as a search for θ and its summary
 
 
 class Marginals(NamedTuple, Generic[Table]):
@@ -137,7 +137,8 @@ def for_all(
     Its results have the coefficients on their last axis, and so many `rows` of them.
     """
     problems, terms = laws.noise_precision.shape
-    padding = Padding.of(prior, (problems, max(terms, rows), laws.d.shape[-1]), _PASS_WEIGHT)
+    passes = max(terms, rows)
+    padding = Padding.of(prior, (problems, passes, laws.d.shape[-1]), 1 / min(passes, _PASSES_A_SEARCH))
     t, d, by_coefficient = padding.add((laws.t, laws.d, by_coefficient))
     own = laws._replace(t=t, d=d), *each, *by_coefficient
     return padding.cut(padding.run(function, (prior, *shared), own, row_bytes=8 * rows * padding.width))

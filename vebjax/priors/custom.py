@@ -80,7 +80,10 @@ def _as_floats(value: Any) -> Numeric:
 
 def _reading(function: Callable[[Array], Any], example: Numeric) -> str:
     """A digest of what the function now computes."""
-    traced = jax.make_jaxpr(function)(example)
+    try:
+        traced = jax.make_jaxpr(function)(example)
+    except Exception:  # a fit, or `check_prior`, says what is wrong with it
+        return ""
     constants = [np.asarray(constant).tobytes() for constant in traced.consts if not is_traced(constant)]
     return digest(str(traced), constants)
 

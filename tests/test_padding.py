@@ -19,7 +19,7 @@ thorough, slow = pytest.mark.thorough, pytest.mark.slow
 
 def test_sizes_are_few_and_long_work_is_left_alone():
     sizes = np.arange(1, 20_000)
-    widths = np.array([Padding.of(SPIKE_SLAB, (1, p)).width for p in sizes])
+    widths = np.array([Padding.of(SPIKE_SLAB, (1, p)).width for p in sizes.tolist()])
     assert len(set(widths)) < 45 and np.all((sizes <= widths) & (widths < np.maximum(sizes + 128, 1.125 * sizes)))
     # Results depend on which side of these a problem lies.
     assert all(np.array_equal(sizes <= edge, widths <= edge) for edge in (128, 1024, 8192))

@@ -14,7 +14,7 @@ from vebjax.numerics.arrays import Array, by_precision, divide, put
 
 # Relative residuals at which it stops, in float64 and float32: each a little above what rounding allows.
 _TOLERANCES = 1e-9, 1e-4
-_MEMORY = 60  # directions held at once. A new one replaces the oldest
+_MEMORY = 60  # directions held at once, after which it starts again from the best x
 _MOST_STEPS = 20 * _MEMORY
 _STALL = 0.9  # a residual that keeps more of its length than this would be nearly the last direction again
 
@@ -33,9 +33,13 @@ def gmres(operator: Callable[[Array], Array], right: Array) -> Array:
     unit = divide(right, length)
     tolerance = by_precision(right, *_TOLERANCES)
 
+    def from_direction(direction: Array, steps: Array) -> _Search:
+        return _Search(0 * unit, unit, direction, jnp.zeros((_MEMORY, 2, len(unit)), unit.dtype), steps)
+
     def advance(state: _Search) -> _Search:
         pair = jnp.stack([state.direction, operator(state.direction)])
-        pair -= jnp.tensordot(state.past[:, 1] @ pair[1], state.past, 1)
+        for _ in range(2):  # one round of Gram–Schmidt leaves rounding errors that grow without bound
+            pair -= jnp.tensordot(state.past[:, 1] @ pair[1], state.past, 1)
         direction, product = pair = divide(pair, jnp.linalg.norm(pair[1]))
         step = product @ state.residual
         residual = state.residual - step * product
@@ -47,5 +51,9 @@ def gmres(operator: Callable[[Array], Array], right: Array) -> Array:
     def unfinished(state: _Search) -> Array:
         return (jnp.linalg.norm(state.residual) > tolerance) & (state.steps < _MOST_STEPS)
 
-    start = _Search(0 * unit, unit, unit, jnp.zeros((_MEMORY, 2, len(unit)), unit.dtype), jnp.asarray(0))
-    return lax.while_loop(unfinished, advance, start).x * length
+    def cycle(last: _Search) -> _Search:
+        """Its first direction is the x so far, which also finds the residual afresh."""
+        start = from_direction(jnp.where(last.steps == 0, unit, last.x), last.steps)
+        return lax.while_loop(lambda state: unfinished(state) & (state.steps < last.steps + _MEMORY), advance, start)
+
+    return lax.while_loop(unfinished, cycle, from_direction(unit, jnp.asarray(0))).x * length

@@ -4,6 +4,7 @@ A field of (0, 0) says nothing, and neither does a column of zeros, so padding m
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, Protocol, Self
 
@@ -57,7 +58,7 @@ class Padding:
     @classmethod
     def of(cls, prior: _Prior, shape: tuple[int, ...], weight: float = 1) -> Self:
         """For fields of that shape, (problems, ..., p), each of which takes `weight` times as long as in a search for θ."""
-        p, entries = shape[-1], int(np.prod(shape))
+        p, entries = int(shape[-1]), math.prod(shape)
         numbers = weight * prior.cost * entries
         is_brief = numbers <= _MOST_NUMBERS and entries <= MOST_ENTRIES
         if prior.coefficients or not is_brief:  # a prior with features has its own length

@@ -121,8 +121,7 @@ class IndependentPosterior(Posterior):
         t, d, inflation = self.profile
         with precision(self.dtype):
             roots = normal_quantile(level) * np.sqrt(inflation.value)
-            widths = normal_quantile(level) * np.sqrt(np.abs(np.diagonal(self.covariance.value, axis1=1, axis2=2)))
-            return Estimates(self.spec, self.parameters, t, d).evaluate(profile_ends, roots, widths)
+            return Estimates(self.spec, self.parameters, t, d).evaluate(profile_ends, roots)
 
     def projection_variance(self, q: np.ndarray, adjusted: bool) -> np.ndarray:
         if not adjusted:

@@ -11,7 +11,7 @@ from vebjax.estimation.fixed_point import LinearResponse
 from vebjax.estimation.likelihood import Fields, derivatives, score_products
 from vebjax.estimation.solver import maximize_in_box, position
 from vebjax.numerics.arrays import Array, divide
-from vebjax.numerics.linalg import is_positive_definite
+from vebjax.numerics.linalg import inverse, is_positive_definite
 from vebjax.priors.base import Prior
 from vebjax.priors.field_summary import FieldSummary
 from vebjax.priors.spec import Coordinates, PriorSpec
@@ -99,17 +99,14 @@ def _narrowed(bracket: _Bracket, x: Array, reached: Array, root: Array, limit: A
     )
 
 
-def profile_ends(spec: PriorSpec, fields: Fields, roots: Array, widths: Array) -> Array:
-    """(2, k): where the profile log-likelihood of each entry of θ has fallen by root²/2.
-
-    `widths` are the half-widths of Wald's intervals, from which the searches start.
-    """
+def profile_ends(spec: PriorSpec, fields: Fields, roots: Array) -> Array:
+    """(2, k): where the profile log-likelihood of each entry of θ has fallen by root²/2."""
     summary = FieldSummary(*fields)
     coordinates = Coordinates(spec, summary.error)
     best = position(coordinates, spec.prior)
     size = len(best)
-    _, stretch = jax.jvp(lambda x: coordinates.decode(x).theta(spec.fixed), (best,), (jnp.ones_like(best),))
-    wald = jnp.where(widths > 0, jnp.minimum(widths / abs(stretch), 2 + abs(best)), 1)
+    errors = jnp.sqrt(jnp.diagonal(inverse(score_products(coordinates.decode, best, fields))))
+    wald = jnp.where(errors > 0, jnp.minimum(roots * errors, 2 + abs(best)), 1)
     is_log = jnp.asarray(spec.where(lambda c: c.kind == "log"))
 
     def end(top: Array, task: Array) -> tuple[Array, Array]:

@@ -153,9 +153,14 @@ def sizes(_):
         (seconds, _), peak = in_fresh_process(fit_sizes, means_of, range(100, 400))
     report("normal means at every p from 100 to 399: seconds", seconds, most=30)
     report("GB", peak, most=1)
+
+
+def memory(_):
+    """In random order, so that the last fits are no larger than the first."""
+    shuffled = np.random.default_rng(0).permutation(range(200, 500)).tolist()
     with empty_cache():
-        (seconds, resident), _ = in_fresh_process(fit_sizes, regression_of, range(200, 500))
-    report(f"fit at every p from 200 to 499, in {seconds:.0f} s: GB at the end", resident[-1])
+        (_, resident), _ = in_fresh_process(fit_sizes, regression_of, shuffled)
+    report("fit at every p from 200 to 499: GB at the end", resident[-1])
     report("GB gained over the last 100", resident[-1] - resident[-101], most=0.1)
 
 
@@ -175,7 +180,7 @@ def study(_):
 def cost_of_padding(build):
     """Warm calls with and without padding take turns, so that both meet the same noise."""
     call, times = functools.partial(with_summary, build()), []
-    for _ in range(31):
+    for _ in range(15):
         with mock.patch("vebjax.numerics.padding.padded", lambda size, *_: size):
             exact = timed(call)[0]
         times.append((exact, timed(call)[0]))
@@ -185,7 +190,7 @@ def cost_of_padding(build):
 
 def padding(_):
     """At sizes that gain the most columns."""
-    cases = {f"normal means, p = {p}": functools.partial(means_fit, p=p) for p in (10, 129, 1025)}
+    cases = {f"normal means, p = {p:,}": functools.partial(means_fit, p=p) for p in (3, 65, 1025, 2**18 + 1)}
     cases["tap, 514 × 257"] = functools.partial(regression_fit, "tap", (514, 257))
     cases["mean_field, 514 × 257"] = functools.partial(regression_fit, "mean_field", (514, 257))
     with empty_cache():
@@ -194,4 +199,4 @@ def padding(_):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, similar, cold, command, sizes, study, padding)
+    run_parts(__doc__, similar, cold, command, sizes, memory, study, padding)

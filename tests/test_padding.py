@@ -20,11 +20,12 @@ thorough, slow = pytest.mark.thorough, pytest.mark.slow
 def test_sizes_are_few_and_long_work_is_left_alone():
     sizes = np.arange(1, 20_000)
     widths = np.array([Padding.of(SPIKE_SLAB, (1, p)).width for p in sizes.tolist()])
-    assert len(set(widths)) < 45 and np.all((sizes <= widths) & (widths < np.maximum(sizes + 128, 1.125 * sizes)))
+    assert len(set(widths)) < 55 and np.all((sizes <= widths) & (widths < np.maximum(sizes + 64, 1.125 * sizes)))
     # Results depend on which side of these a problem lies.
     assert all(np.array_equal(sizes <= edge, widths <= edge) for edge in (128, 1024, 8192))
     assert Padding.of(SPIKE_SLAB, (100, 17)).width == 18 and Padding.of(vb.Horseshoe(1.0), (1, 17)).width == 32
     assert Padding.of(SPIKE_SLAB, (10**5, 201)) == Padding(201, 201, is_brief=False)
+    assert Padding.of(SPIKE_SLAB, (1, 2**18 + 1)) == Padding(2**18 + 1, 2**18 + 2**14, is_brief=False)
     assert [padded(n) for n in (1, 442, 1000)] == [16, 448, 1024]
 
 

@@ -17,15 +17,16 @@ from vebjax.numerics.batching import run_batch
 _LEAST_STEP = 16
 # Numbers that a pass over the fields may always gain: its time is then still mostly that of the call.
 _FREE_NUMBERS = 256
-_NUMBERS_A_COLUMN = 2, 16  # the range that counts there: a costlier prior has a costlier call too
+_NUMBERS_A_COLUMN = 4, 16  # the range that counts there, so one problem may gain 64 columns, or 16 at least
 # Numbers in a pass, beyond which a search lasts seconds. Padding would then cost more than a compilation.
 _MOST_NUMBERS = 2**22
+_BRIEF_FIELDS = 2**15  # up to which a search is short beside its compilation: both grow with the prior's cost
 MOST_ENTRIES = 2**23  # of an array that padding may copy: 64 MB
 
 
-def padded(size: int, least_step: int = _LEAST_STEP) -> int:
-    """Round up by less than an eighth, or than `least_step`, which is a power of two."""
-    step = max(1 << max(size.bit_length() - 4, 0), least_step)
+def padded(size: int, least_step: int = _LEAST_STEP, parts: int = 8) -> int:
+    """Round up by less than `size`/`parts`, or than `least_step`. Both of those are powers of two."""
+    step = max((1 << size.bit_length()) // (2 * parts), least_step)
     return -(-size // step) * step
 
 
@@ -53,19 +54,21 @@ class Padding:
 
     p: int
     width: int
-    is_brief: bool  # whether the work is short beside a compilation
+    is_brief: bool  # whether a hurried compilation, whose code is a little slower, pays
 
     @classmethod
     def of(cls, prior: _Prior, shape: tuple[int, ...], weight: float = 1) -> Self:
-        """For fields of that shape, (problems, ..., p), each of which takes `weight` times as long as in a search for θ."""
+        """For fields of shape (problems, ..., p). Each takes `weight` times as long as in a search for θ."""
         p, entries = int(shape[-1]), math.prod(shape)
         numbers = weight * prior.cost * entries
-        is_brief = numbers <= _MOST_NUMBERS and entries <= MOST_ENTRIES
-        if prior.coefficients or not is_brief:  # a prior with features has its own length
+        is_brief = min(weight, 1) * entries <= _BRIEF_FIELDS
+        if prior.coefficients or numbers > _MOST_NUMBERS or entries > MOST_ENTRIES:  # features fix a prior's length
             return cls(p, p, is_brief)
         problems = shape[0]
         free_columns = int(_FREE_NUMBERS / problems / np.clip(numbers / problems / p, *_NUMBERS_A_COLUMN))
-        return cls(p, padded(p, 1 << max(free_columns.bit_length() - 1, 0)), is_brief)
+        least_step = 1 << max(free_columns.bit_length() - 1, 0)
+        # Larger work goes in finer steps, since the copy takes time too.
+        return cls(p, padded(p, least_step, 8 if is_brief else 16), is_brief)
 
     def add(self, tree: Tree) -> Tree:
         return jax.tree.map(lambda leaf: with_zeros(leaf, self.width), tree)

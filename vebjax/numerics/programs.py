@@ -54,7 +54,7 @@ _THREAD = threading.local()
 
 
 def quick_compilation() -> CompilerOptions | None:
-    """For brief work on a CPU: options that compile two to three times faster, and run about as fast."""
+    """For brief work on a CPU: options that compile two to three times faster, for code that may be a little slower."""
     if not on_cpu():
         return None
     options: CompilerOptions = {

@@ -15,7 +15,7 @@ from vebjax.priors.base import Prior
 Decoder = Callable[[Array], Prior]
 _FORWARD_LIMIT = 3  # parameters; beyond it, forward over reverse differentiation is cheaper
 _FORWARD_COST = 8  # of a tilt. Forward mode repeats it for every derivative, so it must be cheap
-_FORWARD_CHUNK = 4096  # fields, few enough that all those copies stay in a CPU's cache
+_FORWARD_CHUNK = 4000  # fields, whose copies all stay in a CPU's cache. From 4,096 on, XLA's sums take twice as long
 _LEAST_CHUNK = 16  # fields, so that a costly prior with many parameters still vectorises
 
 # The grid of binned fields. F varies slowly with the precision, so that needs few rows.

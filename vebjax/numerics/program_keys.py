@@ -70,6 +70,16 @@ def settings() -> str:
     return repr([on_cpu(), *(values[name] for name in _SETTINGS)])
 
 
+def content_of(lowered: jax.stages.Lowered) -> str | None:
+    """A digest of all that a program computes, or None if it calls back to Python, which may do anything."""
+    text = re.sub(r"^module @\S+", "", lowered.as_text())  # without its title
+    # From JAX 0.12 on, large constants are hidden arguments, which the text leaves out.
+    constants = getattr(lowered._lowering, "const_args", None)
+    if constants is None or "callback" in text:
+        return None
+    return digest(text, [hashlib.sha256(np.asarray(constant).tobytes()).hexdigest() for constant in constants])
+
+
 def _known(module: str, *names: Any) -> tuple:
     if module.partition(".")[0] not in _KNOWN_PACKAGES:
         raise _ForeignCode

@@ -1,6 +1,6 @@
 """`jax.jit` whose compiled programs are bounded in memory, and kept on disk for later processes.
 
-On disk a program lies under a digest of its lowered text, so it is never stale. One of the package's own code also has
+On disk a program lies under a digest of what it computes, so it is never stale. One of the package's own code also has
 a `_Shortcut` to there under its name, by which a later process skips tracing too.
 """
 
@@ -23,7 +23,7 @@ from jax.tree_util import PyTreeDef
 from vebjax.numerics.arrays import is_traced
 from vebjax.numerics.devices import CORES, local_device, on_cpu
 from vebjax.numerics.precision import Lazy
-from vebjax.numerics.program_keys import digest, name_of, settings, toolchain
+from vebjax.numerics.program_keys import content_of, digest, name_of, settings, toolchain
 from vebjax.numerics.program_store import ProgramStore
 
 Kept = TypeVar("Kept")
@@ -173,12 +173,10 @@ class Jitted:
             return found
         with _observed():
             # A title that JAX's own cache cannot know: what comes out of that would be serialised without its code.
-            title = f"vebjax_{uuid.uuid4().hex}"
-            lowered, results = self._lower(leaves, structure, title)
-            text = lowered.as_text().replace(title, "")
-            if "callback" in text:  # the text omits what a call back to Python does
+            lowered, results = self._lower(leaves, structure, f"vebjax_{uuid.uuid4().hex}")
+            if (content := content_of(lowered)) is None:
                 return _Program(lowered.compile(), results)
-            key = digest(text, context, toolchain())
+            key = digest(content, context, toolchain())
             if (executable := _read(store, key, _deserialized)) is None:
                 executable = lowered.compile()
                 _write(store, key, _serialized, executable)

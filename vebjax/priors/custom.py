@@ -15,7 +15,7 @@ from vebjax.laws.mixture import Mixture
 from vebjax.laws.quadrature import Density, GaussLegendre, Rule, Support
 from vebjax.laws.survey import find_peak, log_distances
 from vebjax.numerics.arrays import Array, Numeric, float_type, is_traced, take
-from vebjax.numerics.program_keys import digest
+from vebjax.numerics.program_keys import content_of
 from vebjax.numerics.pytrees import STATIC, pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import LOCATION, POSITIVE, PROBABILITY, REAL, Constraint, as_constraint, interval_of
@@ -67,7 +67,7 @@ class Named(Prior):
 class _Coded(Named):
     """Compiled code is reused for the same `function`. `reading` tells it apart once a variable of its has changed."""
 
-    reading: str = dataclasses.field(default="", kw_only=True, metadata=STATIC)
+    reading: str | None = dataclasses.field(default=None, kw_only=True, metadata=STATIC)
 
 
 def _as_floats(value: Any) -> Numeric:
@@ -78,14 +78,12 @@ def _as_floats(value: Any) -> Numeric:
     return array if array.ndim else array.item()
 
 
-def _reading(function: Callable[[Array], Any], example: Numeric) -> str:
-    """A digest of what the function now computes."""
+def _reading(function: Callable[[Any, Array], Any], prior: Prior, example: Numeric) -> str | None:
+    """A digest of what `function(prior, example)` now computes, whatever the parameters' values."""
     try:
-        traced = jax.make_jaxpr(function)(example)
+        return None if is_traced(prior) else content_of(jax.jit(function).lower(prior, example))
     except Exception:  # a fit, or `check_prior`, says what is wrong with it
-        return ""
-    constants = [np.asarray(constant).tobytes() for constant in traced.consts if not is_traced(constant)]
-    return digest(str(traced), constants)
+        return None
 
 
 def _declare(params: Mapping[str, Any], constraints: Mapping[str, Any]) -> tuple[tuple, tuple]:
@@ -179,7 +177,7 @@ def _custom(
     values, declared = _declare(params, constraints)
     prior = Custom(values, declared, function, support, (), has_spike, tuple(float(k) for k in kinks), rule=rule)
     has_low, has_high = (is_traced(end) or bool(np.isfinite(end)) for end in prior.ends())
-    reading = _reading(lambda b: (prior.raw_log_density(b), prior.ends()), 1.0)
+    reading = _reading(lambda own, b: (own.raw_log_density(b), own.ends()), prior, 1.0)
     return dataclasses.replace(prior, signs=_SIGNS[has_low, has_high], reading=reading)
 
 
@@ -316,4 +314,4 @@ def with_features(
         if features.ndim == 0 or not np.isfinite(features).all():
             raise ValueError("features must hold one finite row for each coefficient")
     prior = Featured(*_declare(params, constraints or {}), function, features)
-    return dataclasses.replace(prior, reading=_reading(lambda row: prior.at(row), features[0]))
+    return dataclasses.replace(prior, reading=_reading(lambda own, row: own.at(row), prior, features[0]))

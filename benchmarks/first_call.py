@@ -107,7 +107,7 @@ def similar(_):
 def cold(_):
     cases = [
         ("default normal means, p = 1,000", means_fit, 2.5),
-        ("default fit, 442 × 10", functools.partial(regression_fit, shape=(442, 10)), 2.5),
+        ("default fit, 60 × 30", functools.partial(regression_fit, shape=(60, 30)), 2.5),
         ("default fit, 20,000 × 100", functools.partial(regression_fit, shape=TALL), 2.5),
         ("default fit, 500 × 1,000", regression_fit, 2.5),
         ("normal means, Horseshoe", functools.partial(means_fit, vb.Horseshoe), 5),

@@ -16,6 +16,7 @@ import vebjax as vb
 import vebjax.simulate  # before `lowered` looks for the modules that use `run_batch`
 from vebjax.methods.registry import METHODS
 from vebjax.numerics.batching import run_batch
+from vebjax.priors.evaluation import draws_from, mean_density
 
 pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("ignore::vebjax.VebjaxWarning")]
 PACKAGE = Path(vb.__file__).parent
@@ -75,6 +76,7 @@ def use_everything():
     vb.fit_summary(z, None, 10**5, blocks, vb.SpikeSlab, max_sweeps=20)
     vb.fit(*regression(20, 60)[:2], vb.SpikeSlab, method="gibbs", max_sweeps=20)  # sweeps on X, and the collapsed move
     vb.simulate.replicate(vb.SpikeSlab(0.5, 1.0), 100, 12, 2)
+    mean_density(vb.Normal(0.0, 1.0), draws_from(vb.Normal(0.0, 1.0), (1, 3), 0)[0])
     vb.batch(jnp.sum)(X)
 
 

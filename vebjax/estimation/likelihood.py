@@ -15,13 +15,15 @@ from vebjax.priors.base import Prior
 Decoder = Callable[[Array], Prior]
 _FORWARD_LIMIT = 3  # parameters; beyond it, forward over reverse differentiation is cheaper
 _FORWARD_COST = 8  # of a tilt. Forward mode repeats it for every derivative, so it must be cheap
-_FORWARD_CHUNK = 4096  # fields, few enough that all those copies stay in a CPU's cache
+_FORWARD_CHUNK = 4000  # fields, whose copies all stay in a CPU's cache. From 4,096 on, XLA's sums take twice as long
 _LEAST_CHUNK = 16  # fields, so that a costly prior with many parameters still vectorises
 
 # The grid of binned fields. F varies slowly with the precision, so that needs few rows.
 _ERROR_BINS = 16
 _VALUE_BINS = 129  # odd, so that one is at zero
 BINNED_SIZE = _ERROR_BINS * _VALUE_BINS
+# Fields up to which binning does not repay a second search: four times the bins, at a size that padding never crosses.
+MOST_UNBINNED = 2**13
 _EVEN_WITHIN = 3  # standard errors: where most observations lie, and the bins are evenly spaced
 _LEAST_RANGE = 1e-6  # keeps a grid's spacing positive when all fields are alike
 
@@ -44,6 +46,11 @@ class Fields(NamedTuple):
             raise ValueError(f"t and d must describe one problem, of shape (p,), not {t.shape}: use vmap or vb.batch")
         # Seeing constant counts, XLA would turn each product with them into a much slower reduction.
         return cls(t, d, lax.optimization_barrier(counts))
+
+    @classmethod
+    def padded(cls, t: Array, d: Array) -> Self:
+        """From fields of which some may be padding. Those do not count, so that no search or sum feels them."""
+        return cls.of(t, d, d > 0)
 
     def total(self, terms: Callable[[Array, "Fields"], Tree], chunk: int) -> Tree:
         """The sum of `terms(index, fields)` over chunks."""
@@ -95,6 +102,7 @@ def _interpolation(position: Array, size: int, order: int) -> tuple[Array, Array
     return first.astype(jnp.int32)[..., None] + jnp.arange(order, dtype=jnp.int32), weights
 
 
+@jax.jit  # so that it and its derivatives are traced once, for all the programs that use them
 def log_norms(prior: Prior, index: Array, fields: Fields) -> Array:
     """F for each field, (m,), where `index`, (m,), says which coefficients they belong to."""
     law_of = prior.laws()

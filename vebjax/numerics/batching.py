@@ -1,6 +1,7 @@
 """Run a function of one problem over many: in bounded memory, on every core, device and process."""
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,7 @@ from vebjax.numerics.devices import (
     send,
 )
 from vebjax.numerics.kernels import jit_with_kernels
+from vebjax.numerics.programs import MOST_LOADED, Jitted, quick_compilation
 
 # A call takes enough problems to repay its dispatch, and few enough that the cores share the work and memory evenly.
 _CPU_CHUNK_ROWS = 256
@@ -40,10 +42,11 @@ def in_parallel(function: Callable[[Any], Any], items: Iterable[Any], threads: i
     x64 = jax.enable_x64.value
     matmul = jax.default_matmul_precision.value
     device = jax.default_device.value
+    context = contextvars.copy_context()
 
     def run(item: Any) -> Any:
         with jax.enable_x64(x64), jax.default_matmul_precision(matmul), jax.default_device(device):
-            return function(item)
+            return context.copy().run(function, item)
 
     if min(len(items), threads) == 1:
         return [function(item) for item in items]
@@ -60,16 +63,21 @@ def _over_rows(function: Callable, lanes: int, shared: tuple, chunk: tuple) -> A
     return lax.map(lambda problem: one(*problem), chunk) if lanes == 1 else map_in_chunks(one, chunk, lanes)
 
 
-@functools.lru_cache(maxsize=512)
-def _compiled(function: Callable, lanes: int, mesh: Mesh | None, sweeps: bool, _platform: str) -> Callable:
-    """`_platform` only keys the cache: traced code differs between a CPU and an accelerator."""
-    run = functools.partial(_over_rows, function, lanes)
-    jit: Callable = jit_with_kernels if sweeps else jax.jit
-    if mesh is None:
-        return jit(run)
+def _over_mesh(mesh: Mesh, run: Callable, shared: tuple, chunk: tuple) -> Any:
     split = PartitionSpec("problems")
     sharded = jax.shard_map(run, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False)
-    return jit(sharded, out_shardings=NamedSharding(mesh, PartitionSpec()))
+    return sharded(shared, chunk)
+
+
+@functools.lru_cache(maxsize=MOST_LOADED)
+def _jitted(function: Callable, lanes: int, mesh: Mesh | None, sweeps: bool, brief: bool, _platform: str) -> Jitted:
+    """`_platform` only keys the cache: the options differ between a CPU and an accelerator."""
+    run = functools.partial(_over_rows, function, lanes)
+    flags = quick_compilation() if brief else None
+    jit = functools.partial(jit_with_kernels if sweeps else Jitted, compiler_options=flags)
+    if mesh is None:
+        return jit(run)
+    return jit(functools.partial(_over_mesh, mesh, run), out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
 def _place(tree: Any, mesh: Mesh | None, *axes: str) -> Any:
@@ -105,6 +113,7 @@ def run_batch(
     row_bytes: int = 1,
     sweeps: bool = False,
     singly: bool = False,
+    brief: bool = False,
 ) -> Any:
     """Stack `function(*shared, *problem)` over the leading axis of `problems`, as NumPy arrays.
 
@@ -116,6 +125,7 @@ def run_batch(
         row_bytes: The memory that one problem needs, where that is far more than its input.
         sweeps: Whether the function's time goes into scalar loops.
         singly: Fix the size of a call (one problem, on a CPU), so that a batch that keeps shrinking compiles once.
+        brief: Whether the work is short beside a compilation, which is then hurried.
     """
     if is_traced((shared, problems)):
         return _over_rows(function, lanes, shared, problems)
@@ -130,23 +140,27 @@ def run_batch(
         if singly:
             size = 1 if on_cpu() else _rows_per_worker(_SWEEP_LANES, 1, row_bytes)
         lanes = min(lanes, size) if on_cpu() else size
-        compiled = _compiled(function, lanes, mesh, sweeps, platform())
-        return _in_chunks(functools.partial(compiled, _place(shared, mesh)), problems, size, mesh)
+        jitted = _jitted(function, lanes, mesh, sweeps, brief, platform())
+        return _in_chunks(jitted, _place(shared, mesh), problems, size, mesh)
 
 
-def _in_chunks(compiled: Callable, problems: tuple, size: int, mesh: Mesh | None) -> Any:
-    """Call `compiled` on `size` problems a device at a time, and join the results."""
+def _in_chunks(jitted: Jitted, shared: tuple, problems: tuple, size: int, mesh: Mesh | None) -> Any:
+    """Call `jitted` on `size` problems a device at a time, and join the results."""
     count = len(jax.tree.leaves(problems)[0])
     size *= mesh.size if mesh else 1
 
-    def run(start: int) -> Any:
+    def chunk_from(start: int) -> tuple:
         end = start + size
         # The last chunk is filled by repeating the last problem.
         index = slice(start, end) if end <= count else np.minimum(np.arange(start, end), count - 1)
         chunk = rows(problems, index)
-        if mesh or not on_cpu():
-            chunk = _place(chunk, mesh, "problems")
-        return jax.device_get(compiled(chunk))
+        return _place(chunk, mesh, "problems") if mesh or not on_cpu() else chunk
+
+    first = chunk_from(0)
+    compiled = jitted.prepared(shared, first)
+
+    def run(start: int) -> Any:
+        return jax.device_get(compiled(shared, chunk_from(start) if start else first))
 
     local_threads = CORES if on_cpu() else _STREAMS
     threads = 1 if mesh else local_threads  # processes must make their calls in one order

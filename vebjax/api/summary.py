@@ -1,19 +1,20 @@
 """`fit_summary`: marginal effects and LD in place of X and y."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from vebjax.api.checks import PriorLike, checked_options, checked_spec
-from vebjax.api.driver import drive, warn_of_doubts
+from vebjax.api.driver import warn_of_doubts
+from vebjax.api.enrichment import Annotations, Tailoring, Units
+from vebjax.api.heritability import score_correlation, why_undetermined
 from vebjax.io import validation as check
+from vebjax.io.progress import progress_bar
 from vebjax.methods.base import Method
 from vebjax.methods.registry import MethodLike, methods_for
-from vebjax.methods.shards import OverShards, Shards
-from vebjax.model.linkage import Repair
-from vebjax.model.problem import Problem
-from vebjax.model.summary_statistics import SummaryStatistics, examine
+from vebjax.model.packed_ld import PackedLD, checked_blocks
+from vebjax.model.summary_statistics import SummaryStatistics
 from vebjax.numerics.precision import Lazy, precision
 from vebjax.priors.base import Fixed
 from vebjax.priors.spec import Bounds, PriorSpec
@@ -22,26 +23,37 @@ from vebjax.results.inference import FitInference
 from vebjax.results.layout import Layout
 from vebjax.results.summary_fit import SummaryFit
 
-SHARD_ENTRIES = 2**27  # of LD, held at once: half a gigabyte in single precision
+Standardize = bool | Literal["auto"]
+# Variants, up to which LD is kept in double precision, and blocks may be all of the sample's own LD.
+_REGION = 4096
+_FEWEST_FOR_EXPONENT = 1000  # variants: fewer hold too few effects to show it, and the test would only cost time
 _NAMED = 10  # variants that a note lists
 
 
-def _notes(
-    repairs: list[Repair], names: Sequence, standardize: bool, fits_noise: bool, ld_n: float | None
-) -> list[str]:
-    notes = [f"Effects are i.i.d. per {'standardised genotype' if standardize else 'allele'}."]
-    notes.append("The noise variance is a share of the trait's" + ("." if fits_noise else ", and is held fixed."))
-    if changed := [each for each in repairs if each.shrinkage]:
-        cause = "comes from an outside panel" if ld_n else "is not consistent with these statistics"
-        shrinkages = [each.shrinkage for each in changed]
-        notes.append(
-            f"The LD {cause}, so {len(changed)} of {len(repairs)} blocks were "
-            "regularised: shrunk towards the identity by "
-            f"{np.median(shrinkages):.2g} (median; at most {max(shrinkages):.2g}), "
-            "with the noise variance raised by at "
-            f"most {max(each.inflation for each in changed):.3g} times."
+def _units_note(exponent: float, was_moved: bool) -> str:
+    if was_moved:
+        return (
+            f"Effects clearly depend on allele frequency: the prior is on each effect times its genotype's SD to the "
+            f"power {exponent:.2f}, where 0 is per allele and 1 per standardised genotype."
         )
-    if (aside := np.flatnonzero(~np.concatenate([each.kept for each in repairs]))).size:
+    return f"The prior is on effects per {'standardised genotype' if exponent else 'allele'}."
+
+
+def _ld_notes(statistics: SummaryStatistics, names: Sequence) -> list[str]:
+    notes, shrinkage = [], statistics.shrinkage
+    if changed := np.count_nonzero(shrinkage):
+        cause = "comes from an outside panel" if statistics.ld_n else "is not exactly that of these statistics"
+        notes.append(
+            f"The LD {cause}, so {changed} of {len(shrinkage)} blocks were regularised: shrunk towards the identity by "
+            f"{np.median(shrinkage[shrinkage > 0]):.2g} (median; at most {shrinkage.max():.2g}), with the noise "
+            f"variance raised by at most {statistics.inflation.max():.3g} times."
+        )
+    if rank := len(statistics.ld.signs):
+        notes.append(f"The panel shows LD across blocks, as relatives or structure give: {rank} directions are kept.")
+    if statistics.own_noise.any():
+        low, high = statistics.sizes.min() + 1, statistics.sizes.max() + 1
+        notes.append(f"Sample sizes run from {low:.0f} to {high:.0f}, and each variant's own is allowed for.")
+    if (aside := np.flatnonzero(~statistics.kept)).size:
         listed = ", ".join(str(names[j]) for j in aside[:_NAMED]) + ", ..." * (len(aside) > _NAMED)
         notes.append(
             f"Set aside, as their z-scores contradict the LD (is an allele flipped?): {len(aside)} variants: {listed}."
@@ -60,35 +72,44 @@ def _checked_statistics(beta: Any, se: Any, n: Any) -> tuple[np.ndarray, np.ndar
     return effects, errors, sizes
 
 
-def _shard_count(statistics: SummaryStatistics) -> int:
-    return min(-(-len(statistics.z) * statistics.width // SHARD_ENTRIES), len(statistics.repairs))
+def _checked_ld(ld: Any, p: int, progress: bool | None) -> PackedLD:
+    if not isinstance(ld, PackedLD):
+        is_one_matrix = hasattr(ld, "iloc") or (len(ld) and np.ndim(ld[0]) == 1)
+        blocks = [ld] if is_one_matrix else ld
+        each = progress_bar(progress, checked_blocks(blocks, "ld"), total=len(blocks), desc="reading the LD")
+        ld = PackedLD.of(each, np.float64 if p <= _REGION else np.int16)
+    check.same_length("ld", ld.p, "beta", p, "variants")
+    return ld
 
 
-def _problem_and_methods(
-    statistics: SummaryStatistics, sigma2: np.ndarray | None, methods: tuple[Method, ...], spec: PriorSpec
-) -> tuple[Problem, tuple[Method, ...]]:
-    """One regression if its LD fits in memory, and otherwise shards, for the last of the methods."""
-    count, blocks = _shard_count(statistics), len(statistics.repairs)
-    if count == 1:
-        return statistics.regression(range(blocks), len(statistics.z), sigma2), methods
-    if spec.prior.coefficients:
-        most = SHARD_ENTRIES // statistics.width
-        raise ValueError(f"a prior with features needs all its LD in memory: at most {most} variants")
-    shards = [range(k, blocks, count) for k in range(count)]
-    places = [statistics.variants_of(shard) for shard in shards]
-    longest = max(map(len, places))
-    return Shards(lambda k: statistics.regression(shards[k], longest, sigma2), places), (OverShards(methods[-1]),)
+def _checked_annotations(annotations: Any, names: list | None, p: int) -> Annotations:
+    """A table's rows are found by name, if the variants have names."""
+    if annotations is None:
+        return Annotations([], np.zeros((p, 0)))
+    table = annotations.to_frame() if hasattr(annotations, "to_frame") else annotations
+    if names is not None and check.labels(table, "index") not in (None, names):
+        if not table.index.is_unique:
+            raise ValueError(f"annotations has several rows named {table.index[table.index.duplicated()][0]!r}")
+        if (is_absent := (places := table.index.get_indexer(names)) < 0).any():
+            raise ValueError(f"annotations lacks {is_absent.sum()} variants, the first being {names[is_absent.argmax()]!r}")
+        table = table.iloc[places]
+    values = check.finite("annotations", table, (1, 2), copies=4)
+    check.same_length("annotations", len(values), "beta", p, "variants")
+    values = values.reshape(p, -1)
+    labels = check.labels(table, "columns") or list(range(values.shape[1]))
+    if (is_constant := np.ptp(values, axis=0) == 0).any():
+        raise ValueError(f"the annotation {labels[is_constant.argmax()]!r} is the same for every variant: leave it out")
+    return Annotations(labels, values)
 
 
-def _warn_if_impossible(fit: SummaryFit, statistics: SummaryStatistics) -> None:
-    """No shrunken estimate can explain more than the trait's variance on the sample's whole LD."""
-    explained = (fit.coef * fit.layout.scale * statistics.inflation) @ statistics.xty / statistics.total
-    if explained > 1:
-        fit.notes.append(
-            f"The effects explain {explained:.2g} times the trait's variance, which is impossible: n is too small, or "
-            "variants correlate across blocks, as among relatives. Heritability and the non-zero share are too high."
-        )
-        check.warn(fit.notes[-1])
+def _units(standardize: Standardize | Units, spec: PriorSpec, bounds: Bounds, method: Method, spread: np.ndarray) -> Units:
+    if not isinstance(standardize, Units) and standardize not in ("auto", True, False):
+        raise ValueError(f"standardize must be 'auto', True or False, got {standardize!r}")
+    if not isinstance(standardize, Units):
+        standardize = Units(0.0, True) if standardize == "auto" else Units(float(standardize), False)
+    is_open = spec.is_global and not bounds and any(c.has_units for c in spec.prior.constraints.values()) and not method.is_plugin
+    can_show = len(spread) >= _FEWEST_FOR_EXPONENT and np.ptp(spread) > 0
+    return standardize._replace(is_learned=bool(standardize.is_learned and is_open and can_show))
 
 
 def fit_summary(
@@ -100,7 +121,8 @@ def fit_summary(
     *,
     method: MethodLike = "auto",
     ld_n: float | None = None,
-    standardize: bool = False,
+    annotations: Any = None,
+    standardize: Standardize | Units = "auto",
     sigma2: float | None = None,
     fixed: Fixed = (),
     bounds: Bounds = None,
@@ -118,50 +140,72 @@ def fit_summary(
         beta, se: (p,) effects and standard errors. With `se=None`, `beta` holds z-scores, and coefficients are in
             standard deviations of the trait per standard deviation of the genotype.
         n: the sample size, or one for each variant, (p,).
-        ld: (p, p) correlations, or a sequence of diagonal blocks, which may be lazy, memory-mapped or float32.
-        ld_n: the size of the outside panel that the LD came from; None if it is the sample's own.
-        standardize: effects are i.i.d. per standardised genotype, not per allele. `coef` is in the input's units.
-        sigma2: the noise variance over the trait's. It is estimated where the LD is the sample's own, and otherwise 1.
+        ld: (p, p) correlations, a sequence of diagonal blocks, which may be lazy, or a `vb.genetics.StoredLD`.
+        ld_n: the size of the outside panel that the LD came from; None if it is the sample's own, or stored with it.
+        annotations: (p, k) numbers that may move each variant's odds of an effect, and its scale. A DataFrame is joined
+            to a Series `beta` by name. With another family than `SpikeSlab` they move the scale alone.
+        standardize: the prior is on effects per standardised genotype, or with False per allele. "auto" starts per
+            allele, and learns the dependence on frequency if there clearly is one. `coef` is in the input's units.
+        sigma2: the noise variance over the trait's. It is estimated where the LD is all of the sample's own, and
+            otherwise 1.
     The other arguments are those of `fit`.
     """
     methods, options = methods_for(method), checked_options(sandwich, seed, chains, max_sweeps, progress)
     check.aligned(beta=beta, se=se, n=n, ld=ld)
     (effects, errors, sizes), names = _checked_statistics(beta, se, n), check.labels(beta, "index")
-    ld_n = None if ld_n is None else float(check.positive("ld_n", ld_n, (0,)))
-    is_one_matrix = hasattr(ld, "iloc") or (len(ld) and np.ndim(ld[0]) == 1)
-    ld = [ld] if is_one_matrix else ld
-
     t_statistics, p = effects / errors, len(effects)
     # Each standard error rests on its own regression's residual SD, which is the trait's SD over this ratio.
     sd_ratio = np.sqrt((sizes - 1) / (sizes - 2 + t_statistics**2))
-    lengths = np.sqrt(sizes - 1) * np.ones(p) if se is None else sd_ratio / errors
-    column_sd = None if se is None else lengths / np.sqrt(sizes - 1)
-    scale = column_sd if standardize and column_sd is not None else np.ones(p)
-    z = t_statistics * sd_ratio
-    statistics = SummaryStatistics(z, lengths / scale, float(sizes.max()) - 1, ld, examine(ld, z, ld_n, progress))
+    spread = np.ones(p) if se is None else sd_ratio / errors / np.sqrt(sizes - 1)
 
-    is_one_sample = np.ptp(sizes) == 0 and statistics.could_be_in_sample
-    fits_noise = sigma2 is None and is_one_sample and _shard_count(statistics) == 1
-    noise = None if fits_noise else check.positive("sigma2", 1.0 if sigma2 is None else sigma2, (0,))[None]
     with precision(dtype):
         spec = checked_spec(prior, fixed, bounds, optimizer, p)
-        problem, methods = _problem_and_methods(statistics, noise, methods, spec)
-        parts = drive(problem, np.arange(1), methods, spec, options)
-        warn_of_doubts(problem, methods, parts)
+        units = _units(standardize, spec, bounds, methods[0], spread)
+        tailoring = Tailoring(_checked_annotations(annotations, names, p), spread, units, spec)
+        ld_n = None if ld_n is None else float(check.positive("ld_n", ld_n, (0,)))
+        noise = check.positive("sigma2", 1.0 if sigma2 is None else sigma2, (0,))[None]
+        ld = _checked_ld(ld, p, progress)
+        statistics = SummaryStatistics(t_statistics * sd_ratio, spread, sizes - np.ones(p), ld, ld_n or ld.ld_n, progress)
+        # A genome's blocks leave out the chance correlations between them, so other blocks' effects are noise too.
+        fits_noise = sigma2 is None and (len(ld) == 1 or p <= _REGION) and statistics.could_be_in_sample
+        problem = statistics.regression(None if fits_noise else noise)
+        parts = tailoring.fit(problem, methods, options)
+        warn_of_doubts(problem.rescaled(tailoring.scale), methods, parts)
 
+    exponent = None if se is None else tailoring.exponent
     layout = Layout(
-        1, False, statistics.total + 1, scale, ~statistics.kept, names, correlations=statistics.correlations
+        count=1,
+        batched=False,
+        n=statistics.total + 1,
+        scale=tailoring.scale,
+        constant=~statistics.kept,
+        names=names,
+        correlations=statistics.correlations,
+        exponent=exponent,
     )
     results = FitInference(parts, layout)
-    fit = SummaryFit(
+    heritability = results.variance_explained().estimate
+    undetermined = why_undetermined(statistics, heritability)
+    notes = [
+        _units_note(1.0 if exponent is None else exponent, tailoring.exponent != units.exponent),
+        "The noise variance is a share of the trait's" + ("." if fits_noise else ", and is held fixed."),
+        *_ld_notes(statistics, names or range(p)),
+    ]
+    doubts = [f"Heritability is undetermined, and withheld: {undetermined}."] if undetermined else []
+    if not tailoring.has_settled:
+        doubts.append("The prior's dependence on annotations and frequency did not settle: treat it with caution.")
+    for doubt in doubts:
+        check.warn(doubt)
+    return SummaryFit(
         parts,
         layout,
-        _notes(statistics.repairs, names or range(p), standardize or se is None, fits_noise, ld_n),
+        notes + doubts,
         set_aside=~statistics.kept,
-        shrinkage=np.array([each.shrinkage for each in statistics.repairs]),
-        inflation=np.array([each.inflation for each in statistics.repairs]),
-        unexplained=Lazy(lambda: float(np.clip(1 - results.variance_explained().estimate, 0, results.sigma2))),
-        column_sd=column_sd,
+        shrinkage=statistics.shrinkage,
+        inflation=statistics.inflation,
+        unexplained=Lazy.of(float(results.sigma2 if undetermined else min(1 - heritability, results.sigma2))),
+        column_sd=None if se is None else spread,
+        undetermined=undetermined,
+        score_correlation=Lazy(lambda: score_correlation(results, statistics.population)),
+        annotation_effects=tailoring.enrichment,
     )
-    _warn_if_impossible(fit, statistics)
-    return fit

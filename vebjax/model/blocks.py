@@ -1,7 +1,5 @@
-"""A design whose XᵀX is block-diagonal, as LD is taken to be."""
+"""A design whose XᵀX is LD: blocks on the diagonal, and a term of low rank across them."""
 
-import itertools
-import math
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Self
@@ -10,57 +8,65 @@ import numpy as np
 
 from vebjax.io.validation import require_memory
 from vebjax.model.correlations import Strip
-from vebjax.model.design import Design, padded
-from vebjax.model.operators import Banded, Operator
+from vebjax.model.design import Coupling, Design
+from vebjax.model.ld_operator import PackedOperator
+from vebjax.model.operators import Neighbours, Operator
+from vebjax.model.packed_ld import PackedLD
 from vebjax.numerics.arrays import as_inputs
-
-_ALIGNMENT = 64  # bytes: XLA adopts such memory as it is, where it would copy any other
-
-
-def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    spare = np.zeros(math.prod(shape) + _ALIGNMENT, dtype)
-    first = -spare.ctypes.data % _ALIGNMENT // spare.itemsize
-    return spare[first : first + math.prod(shape)].reshape(shape)
 
 
 class BlockDesign(Design):
-    """In the precision of its blocks. Rows are padded to one of a few widths."""
+    """diag(scale)·LD·diag(scale) + diag(extra). Its strips hold the diagonal blocks alone."""
 
     HAS_CHEAP_UPDATES = True
 
-    def __init__(self, blocks: Iterator[np.ndarray], p: int, width: int) -> None:
-        """Columns that the blocks leave over are zero, so that several designs can share one shape."""
-        first = next(blocks)
-        self.rows = _aligned_zeros((p, padded(int(width))), first.dtype)
-        self.blocks: list[np.ndarray] = []
-        start = 0
-        for block in itertools.chain([first], blocks):
-            self.blocks.append(self.rows[start : start + len(block), : len(block)])
-            self.blocks[-1][:] = block
-            start += len(block)
-        self.blocks += [self.rows[top : top + width, : min(width, p - top)] for top in range(start, p, width)]
-        self.starts = np.cumsum([0, *map(len, self.blocks[:-1])])
-        self.diagonal = np.concatenate([np.diagonal(block) for block in self.blocks], dtype=float)
+    def __init__(self, ld: PackedLD, scale: np.ndarray, extra: np.ndarray) -> None:
+        self.ld, self.scale, self.extra = ld, scale, extra
+        self.diagonal = scale**2 * ld.neighbourhood.diagonal + extra
+
+    @classmethod
+    def shrunk(cls, ld: PackedLD, lengths: np.ndarray, shrinkage: np.ndarray | float) -> Self:
+        """For columns of those lengths, with that weight moved from the LD to the identity, and its rounding mended."""
+        scale = lengths * np.sqrt(1 - shrinkage)
+        return cls(ld, scale, lengths**2 * shrinkage + scale**2 * ld.for_variants(ld.rows.ridges))
 
     @cached_property
     def gram(self) -> np.ndarray:
-        from scipy.linalg import block_diag
-
         require_memory(6 * self.p**2, f"joining the LD blocks of {self.p} variants (method='gibbs' does not need to)")
-        return block_diag(*self.blocks).astype(float)
+        loadings = self.ld.loadings * self.scale[:, None]
+        gram = (loadings * self.ld.signs) @ loadings.T
+        for strip in self.strips():
+            gram[strip.rows, strip.columns] = strip.entries
+        return gram
 
     def times(self, vectors: np.ndarray) -> np.ndarray:
-        pieces = np.split(vectors.astype(self.rows.dtype), self.starts[1:], axis=-1)
-        products = [piece @ block for piece, block in zip(pieces, self.blocks, strict=True)]
-        return np.concatenate(products, axis=-1, dtype=float)
+        return self.ld.times(vectors * self.scale) * self.scale + vectors * self.extra
 
     def strips(self) -> Iterator[Strip]:
-        return map(Strip, self.starts, self.starts, self.blocks)
+        for number, block in enumerate(self.ld):
+            span = self.ld.span(number)
+            entries = block * self.scale[span] * self.scale[span, None]
+            np.fill_diagonal(entries, self.diagonal[span])
+            yield Strip(span.start, span.start, entries)
 
     def operator(self, passes: float = np.inf) -> Operator:
-        starts = np.repeat(self.starts, [len(block) for block in self.blocks])
-        return Banded(*as_inputs(self.rows, starts.astype(np.int32), self.diagonal))
+        return PackedOperator.of(self.ld, self.scale, self.extra, self.diagonal)
 
     def rescaled(self, scale: np.ndarray) -> Self:
-        blocks = (strip.entries / scale[strip.rows, None] / scale[strip.columns] for strip in self.strips())
-        return type(self)((block.astype(self.rows.dtype) for block in blocks), self.p, self.rows.shape[1])
+        return type(self)(self.ld, self.scale / scale, self.extra / scale**2)
+
+    @cached_property
+    def overlaps(self) -> np.ndarray:
+        """With each variant's own shrinkage standing in for that of its partners."""
+        return self.ld.neighbourhood.overlaps * (1 - self.extra * self.inverse_norms**2) ** 2 * (self.scale > 0)
+
+    def _coupling(self) -> Coupling:
+        totals = self.times(np.ones((1, self.p)))[0] - self.diagonal
+        return Coupling(totals, super()._coupling().square, self.overlaps)
+
+    def _nearest(self) -> Neighbours:
+        _, index, entries, _ = self.ld.neighbourhood
+        cross = entries * self.scale * self.scale[index]
+        # Variants that were set aside go last.
+        order = np.argsort(cross == 0, axis=0, kind="stable")
+        return Neighbours(*as_inputs(*(np.take_along_axis(table, order, axis=0) for table in (index, cross))))

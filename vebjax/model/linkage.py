@@ -1,5 +1,7 @@
 """Make a block of LD safe to use with its z-scores."""
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,34 +15,70 @@ _SURPRISE = 5.0  # standard deviations
 _PANEL_SURPRISE = 8.5
 _MOST_ALLOWANCE = 2.0  # for strong signal in that test; any more hides real flips of large effects
 _ROUNDS = 5
+_MOST_SET_ASIDE = 0.2  # of a block in one round: past that, it is the LD that is wrong
+
+
+class Block:
+    """A matrix of correlations, and its factorisations. Each is found when first needed.
+
+    `ridge` is what rounding may have taken from its eigenvalues.
+    """
+
+    def __init__(self, read: Callable[[], np.ndarray], ridge: float) -> None:
+        self._read, self.ridge = read, ridge
+
+    @cached_property
+    def matrix(self) -> np.ndarray:
+        return self._read()
+
+    @cached_property
+    def spectrum(self) -> tuple[np.ndarray, np.ndarray]:
+        """Eigenvalues in rising order, and eigenvectors as columns."""
+        return np.linalg.eigh(self.matrix)
+
+    def inverse_root(self) -> np.ndarray | None:
+        """W with WᵀW the inverse of the matrix plus a small ridge, or None if that is not positive definite."""
+        from scipy.linalg import lapack
+
+        ridged = self.matrix + (_RIDGE + self.ridge) * np.eye(len(self.matrix))
+        factor, failed = lapack.dpotrf(ridged, lower=True, overwrite_a=True)
+        return None if failed else lapack.dtrtri(factor, lower=True, overwrite_c=True)[0]
+
+    def among(self, kept: np.ndarray) -> "Block":
+        return Block(lambda: self.matrix[np.ix_(kept, kept)], self.ridge)
+
+
+class DecomposedBlock(Block):
+    """One whose spectrum is known already, so that it needs no factorisation."""
+
+    def __init__(self, read: Callable[[], np.ndarray], ridge: float, spectrum: tuple[np.ndarray, np.ndarray]) -> None:
+        super().__init__(read, ridge)
+        self.spectrum = spectrum
+
+    def inverse_root(self) -> np.ndarray | None:
+        values, vectors = self.spectrum
+        ridged = values + np.float32(_RIDGE + self.ridge)
+        return (vectors / np.sqrt(ridged)).T if ridged[0] > 0 else None
 
 
 class Repair(NamedTuple):
-    """The block to use is ((1 − shrinkage)·R + shrinkage·I) on the kept variants, with noise variance `inflation`."""
+    """The block to use is ((1 − shrinkage)·R + shrinkage·I) on the kept variants."""
 
     kept: np.ndarray
     shrinkage: float = 0.0
-    inflation: float = 1.0
+    signal: float = 0.0  # n times the block's heritability, roughly
     explained: float = np.inf  # zᵀR⁻¹z, where the LD could be that of the sample itself
 
-    def apply(self, ld: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """The block of XᵀX for columns of the given lengths."""
-        sizes = (sizes * self.kept / np.sqrt(self.inflation)).astype(ld.dtype)
-        gram = ld * (sizes * ld.dtype.type(1 - self.shrinkage))[:, None]
-        gram *= sizes
-        np.fill_diagonal(gram, sizes**2)
-        return gram
 
-
-def _contradictions(precision: np.ndarray, z: np.ndarray, least_surprise: float, flips_only: bool) -> np.ndarray:
-    """Variants whose z the others predict well, and wrongly, worst first.
+def _contradictions(root: np.ndarray, z: np.ndarray, least_surprise: float, flips_only: bool) -> np.ndarray:
+    """Variants whose z the others predict well, and wrongly, worst first. The precision of z is rootᵀ·root.
 
     A real effect also departs from that prediction, but by no more than its own z allows. These would need a joint
-    effect several times any z in sight. `precision` is overwritten.
+    effect several times any z in sight.
     """
     found = np.zeros(len(z), bool)
-    while found.mean() < 0.2:
-        joint, diagonal = precision @ z, np.where(found, 1, np.diagonal(precision))
+    while found.mean() < _MOST_SET_ASIDE:
+        joint, diagonal = root @ z @ root, np.where(found, 1, np.einsum("ij,ij->j", root, root))
         predicted, surprise = z - joint / diagonal, np.abs(joint) / np.sqrt(diagonal)
         suspect = ~found & (surprise > least_surprise) & (np.abs(joint) > 3 * np.maximum(np.abs(z), np.abs(predicted)))
         if flips_only:
@@ -49,28 +87,22 @@ def _contradictions(precision: np.ndarray, z: np.ndarray, least_surprise: float,
             break
         worst = np.argmax(surprise * suspect)
         found[worst] = True
-        precision -= np.outer(precision[worst], precision[worst] / precision[worst, worst])
+        root = root - np.outer(root[:, worst], root[:, worst] @ root / diagonal[worst])
     return found
 
 
-def _as_in_sample(ld: np.ndarray, z: np.ndarray) -> Repair | None:
+def _as_in_sample(block: Block, z: np.ndarray) -> Repair | None:
     """None unless the block is positive semi-definite, and z lies in its range as a sample's own must."""
-    from scipy.linalg import lapack
-
-    factor, failed = lapack.dpotrf(ld + _RIDGE * np.eye(len(z)), lower=True, overwrite_a=True)
-    if failed:
+    if (root := block.inverse_root()) is None:
         return None
-    joint = lapack.dpotrs(factor, z, lower=True)[0]
-    if _RIDGE * joint @ joint > len(z) + 50:
+    z = z.astype(root.dtype)
+    joint = root @ z @ root
+    if (_RIDGE + block.ridge) * joint @ joint > len(z) + 50:
         return None
-    kept = np.ones(len(z), bool)
-    if np.abs(z).max() > 3:
-        root = lapack.dtrtri(factor, lower=True)[0]
-        if np.max(np.abs(joint) / np.linalg.norm(root, axis=0)) > _SURPRISE:
-            kept = ~_contradictions(root.T @ root, z, _SURPRISE, flips_only=True)
+    kept = ~_contradictions(root, z, _SURPRISE, flips_only=True)
     if kept.all():
-        return Repair(kept, explained=z @ joint)
-    rest = _as_in_sample(ld[np.ix_(kept, kept)], z[kept])
+        return Repair(kept, explained=float(z @ joint))
+    rest = _as_in_sample(block.among(kept), z[kept])
     if rest is not None:
         kept[kept] = rest.kept
     return rest and rest._replace(kept=kept)
@@ -79,13 +111,13 @@ def _as_in_sample(ld: np.ndarray, z: np.ndarray) -> Repair | None:
 class _Model:
     """z ~ N(0, R̃ + τR̃²), as under normal effects, over a grid of shrinkages and of τ."""
 
-    def __init__(self, ld: np.ndarray, ld_n: float) -> None:
-        self.values, self.vectors = np.linalg.eigh(ld)
+    def __init__(self, block: Block, ld_n: float) -> None:
+        self.values, self.vectors = block.spectrum
         # Negative eigenvalues must end up well above zero.
-        negative = min(self.values[0], 0)
+        negative, dtype = min(self.values[0], 0), self.values.dtype
         self.shrinkages = np.maximum(_SHRINKAGES, max(-2 * negative / (1 - 2 * negative), 1 / ld_n))
-        self.shrunk = self.values + self.shrinkages[:, None] * (1 - self.values)
-        variances = self.shrunk[:, None] * (1 + _SIGNALS[:, None] * self.shrunk[:, None])
+        self.shrunk = self.values + self.shrinkages[:, None].astype(dtype) * (1 - self.values)
+        variances = self.shrunk[:, None] * (1 + _SIGNALS[:, None].astype(dtype) * self.shrunk[:, None])
         self._log_dets, self._precisions = np.log(variances).sum(axis=2), 1 / variances
 
     def best(self, z: np.ndarray) -> tuple[int, float]:
@@ -99,7 +131,7 @@ class _Model:
         Each must be surprising, and together more so than the panel's own errors can be, which grow with `inflation`.
         """
         found, excess = np.zeros(len(z), bool), 0.0
-        while found.mean() < 0.2:
+        while found.mean() < _MOST_SET_ASIDE:
             row, misfit = self.best(z)
             joint, diagonal = (
                 self.vectors @ (z @ self.vectors / self.shrunk[row]),
@@ -115,28 +147,27 @@ class _Model:
         return found & (excess > by_chance)
 
 
-def _as_outside(ld: np.ndarray, z: np.ndarray, ld_n: float) -> Repair:
+def _as_outside(block: Block, z: np.ndarray, ld_n: float) -> Repair:
     """Shrink by the amount that makes z likeliest."""
     kept = np.ones(len(z), bool)
     for _ in range(_ROUNDS):
-        model, own = _Model(ld[np.ix_(kept, kept)], ld_n), z[kept]
+        model = _Model(block if kept.all() else block.among(kept), ld_n)
+        own = z[kept].astype(model.values.dtype)
         row = model.best(own)[0]
         ld_score = max((model.values @ model.values - len(own) ** 2 / ld_n) / len(own), 1)
-        signal = max(
-            (own @ own - len(own)) / ld_score, np.max(own**2) - 2 * np.log(len(own)), 0
-        )  # n times the block's h²
+        signal = float(max((own @ own - len(own)) / ld_score, np.max(own**2) - 2 * np.log(len(own)), 0))
         # The panel's sampling error in R, times the effects, is further noise in z.
         inflation = 1 + signal / ld_n
         if not (found := model.flips(own, inflation)).any():
-            precision = model.vectors / model.shrunk[row] @ model.vectors.T
-            found = _contradictions(precision, own / np.sqrt(inflation), _PANEL_SURPRISE, flips_only=False)
+            root = (model.vectors / np.sqrt(model.shrunk[row])).T
+            found = _contradictions(root, own / inflation**0.5, _PANEL_SURPRISE, flips_only=False)
         kept[kept] = ~found
         if not found.any():
             break
-    return Repair(kept, float(model.shrinkages[row]), float(inflation))
+    return Repair(kept, float(model.shrinkages[row]), signal)
 
 
-def repair(ld: np.ndarray, z: np.ndarray, ld_n: float | None) -> Repair:
-    """LD that is said to be in-sample is used as it is, unless it cannot be."""
-    ld = np.asarray(ld, float)
-    return (_as_in_sample(ld, z) if ld_n is None else None) or _as_outside(ld, z, ld_n or np.inf)
+def repair(block: Block, z: np.ndarray, ld_n: float | None, is_one_sample: bool) -> Repair:
+    """LD that is said to be that of the one sample behind every z is used as it is, unless it cannot be."""
+    could_be_own = ld_n is None and is_one_sample
+    return (_as_in_sample(block, z) if could_be_own else None) or _as_outside(block, z, ld_n or np.inf)

@@ -1,112 +1,134 @@
-"""Marginal regressions and blocks of LD, turned into the sufficient statistics of a joint regression."""
+"""Marginal regressions and LD, turned into the sufficient statistics of a joint regression."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Self
 
 import numpy as np
 
-from vebjax.io import validation as check
 from vebjax.io.progress import progress_bar
 from vebjax.model.blocks import BlockDesign
 from vebjax.model.correlations import LiveCorrelations, Strip
-from vebjax.model.dense import GramDesign
 from vebjax.model.linkage import Repair, repair
+from vebjax.model.packed_ld import PackedLD
 from vebjax.model.regression import Regression
-from vebjax.numerics.batching import in_parallel
-from vebjax.numerics.devices import serial_blas
+from vebjax.model.unequal_sizes import full_size, own_noise, reference_sizes, weighted, with_own_noise
 
-_WAITING_ENTRIES = 2**24  # of LD, held while they wait to be examined
-
-
-def _block(ld: Sequence, number: int) -> np.ndarray:
-    """In its own precision, since single precision halves the memory."""
-    block = np.asarray(ld[number])
-    return block if block.dtype == np.float32 else block.astype(np.float32 if block.dtype == np.float16 else float)
+_PRODUCT_ENTRIES = 2**23  # of draws, that are multiplied by the LD at once
 
 
-def _correlations(name: str, values: Any) -> np.ndarray:
-    block = check.finite(name, values, (2,), copies=6)
-    if block.shape[0] != block.shape[1] or np.abs(block - block.T).max() > 1e-3:
-        raise ValueError(f"{name} must be a square, symmetric matrix of correlations; it has shape {block.shape}")
-    if np.abs(np.diagonal(block) - 1).max() > 1e-2 or np.abs(block).max() > 1.01:
-        raise ValueError(f"{name} must hold correlations, with ones on its diagonal; for XᵀX use vb.fit_gram")
-    return block
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SummaryRegression(Regression):
+    """A regression whose XᵀX allows for noise in the LD and the statistics, and so is not the columns' covariance."""
 
+    population: BlockDesign  # that covariance, over the trait's variance
+    weights: np.ndarray | None  # (p,): its rows over those of XᵀX, where they are in proportion
 
-def examine(ld: Sequence, z: np.ndarray, ld_n: float | None, progress: bool | None) -> list[Repair]:
-    """Small blocks wait their turn for a core each, since one factorisation makes poor use of several."""
-    repairs: list[Repair] = []
-    waiting, start = [], 0
-    for number in progress_bar(progress, range(len(ld)), desc="checking the LD"):
-        block = _correlations("ld" if len(ld) == 1 else f"ld[{number}]", ld[number])
-        if start + len(block) > len(z):
-            raise ValueError(f"ld covers more variants than the {len(z)} of beta")
-        waiting.append((block, z[start : start + len(block)]))
-        start += len(block)
-        if number == len(ld) - 1 or sum(block.size for block, _ in waiting) > _WAITING_ENTRIES:
-            with serial_blas(len(waiting) > 1):
-                repairs += in_parallel(lambda pair: repair(pair[0], pair[1], ld_n), waiting)
-            waiting = []
-    check.same_length("ld", start, "beta", len(z), "variants")
-    return repairs
+    def rescaled(self, scale: np.ndarray) -> Self:
+        return dataclasses.replace(super().rescaled(scale), population=self.population.rescaled(scale))
+
+    def share_explained(self, response: int, energies: np.ndarray, beta: np.ndarray) -> np.ndarray:
+        if self.weights is not None:
+            return energies @ self.weights
+        pieces = np.array_split(beta, min(beta.size // _PRODUCT_ENTRIES + 1, len(beta)))
+        return np.concatenate([np.sum(piece * self.population.times(piece), axis=1) for piece in pieces])
 
 
 @dataclasses.dataclass(frozen=True)
 class SummaryStatistics:
-    """With the trait's variance as the unit, each marginal regression gives its column's length and product with y."""
+    """With the trait's variance as the unit, each marginal regression gives its column's SD and product with y."""
 
     z: np.ndarray  # (p,): xⱼᵀy/‖xⱼ‖
-    lengths: np.ndarray  # (p,): ‖xⱼ‖
-    total: float  # yᵀy, which is also the degrees of freedom
-    ld: Sequence
-    repairs: list[Repair]  # one for each block
+    spread: np.ndarray  # (p,): each column's SD
+    sizes: np.ndarray  # (p,): degrees of freedom, n − 1
+    ld: PackedLD
+    ld_n: float | None
+    progress: bool | None = None
 
     @cached_property
-    def edges(self) -> np.ndarray:
-        """Where each block starts, and the last one ends."""
-        return np.cumsum([0, *(len(each.kept) for each in self.repairs)])
+    def total(self) -> float:
+        """yᵀy for the whole study."""
+        return full_size(self.sizes)
 
     @cached_property
-    def width(self) -> int:
-        return int(np.diff(self.edges).max())
+    def _reference(self) -> np.ndarray:
+        return np.concatenate([reference_sizes(self.sizes[self.ld.span(b)]) for b in range(len(self.ld))])
+
+    @cached_property
+    def own_noise(self) -> np.ndarray:
+        """(p,): the variance that a z-score does not share with its neighbours, for want of their people."""
+        return own_noise(self.sizes, self._reference)
+
+    @cached_property
+    def _scaled_effects(self) -> np.ndarray:
+        return self.z * np.sqrt(self._reference / self.sizes)
+
+    @cached_property
+    def repairs(self) -> list[Repair]:
+        """One for each block."""
+        noise, effects = self.own_noise, self._scaled_effects
+
+        def of_block(number: int) -> Repair:
+            span = self.ld.span(number)
+            block = with_own_noise(self.ld.block(number), noise[span])
+            return repair(block, effects[span] / np.sqrt(1 + noise[span]), self.ld_n, np.ptp(self.sizes[span]) == 0)
+
+        each = self.ld.over_blocks(of_block)
+        return list(progress_bar(self.progress, each, total=len(self.ld), desc="checking the LD"))
 
     @cached_property
     def kept(self) -> np.ndarray:
         return np.concatenate([each.kept for each in self.repairs])
 
     @cached_property
-    def inflation(self) -> np.ndarray:
-        return np.repeat([each.inflation for each in self.repairs], np.diff(self.edges))
+    def shrinkage(self) -> np.ndarray:
+        return np.array([each.shrinkage for each in self.repairs])
 
     @cached_property
-    def xty(self) -> np.ndarray:
-        return self.kept * self.lengths * self.z / self.inflation
+    def along_structure(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each direction of the LD across blocks: its eigenvalue, and the trait's squared z-score along it."""
+        loadings = self.ld.loadings * self.kept[:, None]
+        values, vectors = np.linalg.eigh(loadings.T @ loadings)
+        return values, (self._scaled_effects @ loadings @ vectors) ** 2 / values**2
+
+    @cached_property
+    def inflation(self) -> np.ndarray:
+        """For each block, the factor on the noise: the panel's error in R, times the effects that R is applied to."""
+        _, squares = self.along_structure
+        signals = np.maximum([each.signal for each in self.repairs], np.sum(squares - 1))
+        return 1 + signals / (self.ld_n or np.inf)
 
     @property
     def could_be_in_sample(self) -> bool:
-        """Whether the blocks together explain no more than y holds."""
-        return sum(each.explained for each in self.repairs) <= 1.001 * self.total
+        """Whether all variants have one size, and the blocks together explain no more than y holds."""
+        return np.ptp(self.sizes) == 0 and sum(each.explained for each in self.repairs) <= 1.001 * self.total
 
     @property
     def correlations(self) -> LiveCorrelations:
         def strips() -> Iterator[Strip]:
-            return (Strip(top, top, _block(self.ld, b)) for b, top in enumerate(self.edges[:-1]))
+            return (Strip(top, top, block) for top, block in zip(self.ld.rows.edges[:-1], self.ld, strict=True))
 
         return LiveCorrelations(strips, np.ones(len(self.z)))
 
-    def variants_of(self, blocks: range) -> np.ndarray:
-        return np.concatenate([np.arange(self.edges[b], self.edges[b + 1]) for b in blocks])
+    @cached_property
+    def population(self) -> BlockDesign:
+        """The covariance of the kept columns."""
+        return BlockDesign.shrunk(self.ld, self.spread * self.kept, self.ld.for_variants(self.shrinkage))
 
-    def regression(self, blocks: range, size: int, sigma2: np.ndarray | None) -> Regression:
-        """On those blocks, padded to `size` columns. Where σ² is to be fitted, the LD is taken as the sample's own."""
-        spans = (slice(self.edges[b], self.edges[b + 1]) for b in blocks)
-        grams = (
-            self.repairs[b].apply(_block(self.ld, b), self.lengths[span]) for b, span in zip(blocks, spans, strict=True)
-        )
-        design = GramDesign(next(grams).astype(float)) if len(self.ld) == 1 else BlockDesign(grams, size, self.width)
-        variants = self.variants_of(blocks)
-        xty, inflation = (np.pad(values[variants], (0, size - len(variants))) for values in (self.xty, self.inflation))
-        yty, streams = np.array([self.total]), np.array([blocks[0]])
-        return Regression(design, xty[None], yty, self.total, sigma2, streams, None if sigma2 is None else inflation)
+    def regression(self, sigma2: np.ndarray | None) -> Regression:
+        """Where σ² is to be fitted, the LD is taken as the sample's own."""
+        inflation = self.ld.for_variants(self.inflation)
+        precision = self._reference / inflation
+        lengths, effects = self.kept * self.spread * np.sqrt(precision), self._scaled_effects
+        if is_unequal := self.own_noise.any():
+            ld, effects = weighted(self.ld, self.repairs, self.own_noise, effects)
+            design = BlockDesign.shrunk(ld, lengths, 0.0)
+        else:
+            design = self.population.rescaled(precision**-0.5)
+        xty = lengths * effects / np.sqrt(inflation)
+        shared = design, xty[None], np.array([self.total]), self.total, sigma2, np.zeros(1, int)
+        if sigma2 is None:
+            return Regression(*shared)
+        weights = None if is_unequal else 1 / precision
+        return SummaryRegression(*shared, inflation, population=self.population, weights=weights)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,7 +13,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vebjax.numerics.arrays import is_traced, map_in_chunks, rows
-from vebjax.numerics.devices import CORES, accelerator_bytes, all_devices, for_sweeps, local_device, on_cpu, platform
+from vebjax.numerics.devices import CORES, accelerator_bytes, all_devices, for_sweeps, local_device, on_cpu, platform, serial_blas
 from vebjax.numerics.kernels import jit_with_kernels
 
 # A call takes enough problems to repay its dispatch, and few enough that the cores share the work and memory evenly.
@@ -21,6 +22,7 @@ _CPU_CHUNK_BYTES = 2**24
 _DEVICE_CHUNK_ROWS = 2**15  # an accelerator needs far more problems a call to be kept busy
 _SWEEP_LANES = 4096  # problems a call on an accelerator, where that must be fixed so that one program serves
 _STREAMS = 4  # threads that feed a single accelerator, so that copying overlaps computing
+_ITEMS_A_CORE = 4  # held at once by `in_order`: enough to even out their costs
 _SMALL = 256  # entries, up to which passing an array with each call costs less than placing it once
 _WORKSPACE = 64  # an accelerator's working memory per byte of a problem's input and output, generously
 
@@ -40,6 +42,15 @@ def in_parallel(function: Callable[[Any], Any], items: Iterable[Any], threads: i
         return [function(item) for item in items]
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(run, items))
+
+
+def in_order(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """`map` on all cores, a few items at a time. Each gets one core, since one factorisation uses several poorly."""
+    waiting = iter(items)
+    while turn := list(itertools.islice(waiting, _ITEMS_A_CORE * CORES)):
+        with serial_blas(len(turn) > 1):
+            results = in_parallel(function, turn)
+        yield from results
 
 
 def _over_rows(function: Callable, lanes: int, shared: tuple, chunk: tuple) -> Any:
@@ -143,29 +154,6 @@ def _in_chunks(compiled: Callable, problems: tuple, size: int, mesh: Mesh | None
     threads = 1 if mesh else local_threads  # processes must make their calls in one order
     results = in_parallel(run, range(0, count, size), threads)
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
-
-
-def one_per_device(function: Callable[[int], Any], numbers: range) -> Iterator[Any]:
-    """`map` for jobs that each fill a device. Results are arrays of equal shapes, and reach every process."""
-    devices = sorted(all_devices(), key=lambda device: device.process_index)
-    own = [k for k, device in enumerate(devices) if device.process_index == jax.process_index()]
-
-    def run(job: tuple[int, int]) -> Any:
-        place, number = job
-        with jax.default_device(devices[place]):
-            return function(number)
-
-    for first in range(0, len(numbers), len(devices)):
-        turn = numbers[first : first + len(devices)]
-        if len(own) == len(devices):
-            yield from in_parallel(run, enumerate(turn))
-        else:
-            from jax.experimental.multihost_utils import process_allgather
-
-            results = in_parallel(run, [(k, turn[k % len(turn)]) for k in own])
-            stacked = jax.tree.map(lambda *each: np.stack(each), *results)
-            gathered = process_allgather(stacked, tiled=True)
-            yield from (rows(gathered, k) for k in range(len(turn)))
 
 
 def batch(function: Callable, *, lanes: int = 1) -> Callable:

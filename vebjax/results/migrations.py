@@ -67,6 +67,7 @@ def _from_1(node: Any, arrays: Arrays) -> Any:
         if tag == "SummaryFit":
             sigma2 = arrays[parts[0]["fields"]["posterior"]["fields"]["sigma2"]["array"]]
             fields |= {"unexplained": {"later": float(sigma2[0])}, "column_sd": None}
+            fields |= {"undetermined": None, "score_correlation": None, "annotation_effects": None}
     return _record(tag, fields)
 
 

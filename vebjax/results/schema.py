@@ -16,11 +16,13 @@ from vebjax.posterior.marginals import Marginals, Moments
 from vebjax.posterior.sampled import SampledPosterior
 from vebjax.posterior.uncertainty import Profile
 from vebjax.priors.constraints import Constraint
+from vebjax.priors.enriched import EnrichedSpikeSlab
 from vebjax.priors.families import FAMILIES
 from vebjax.priors.freed import ScaledSpikeSlab, ShiftedScaledSpikeSlab, ShiftedSpikeSlab
 from vebjax.priors.rescaled import Rescaled
 from vebjax.priors.spec import PriorSpec
 from vebjax.priors.unsaved import Unsaved
+from vebjax.results.enrichment import Enrichment
 from vebjax.results.layout import Layout
 from vebjax.results.residuals import Residuals
 
@@ -36,7 +38,9 @@ _FIT = "parts layout notes metadata residuals"
 FITS = {
     "Fit": _FIT,
     "SparseFit": f"{_FIT} thresholds added",
-    "SummaryFit": f"{_FIT} set_aside shrinkage inflation unexplained column_sd",
+    "SummaryFit": (
+        f"{_FIT} set_aside shrinkage inflation unexplained column_sd undetermined score_correlation annotation_effects"
+    ),
 }
 
 _POSTERIOR = (
@@ -66,6 +70,7 @@ RECORDS = {
     "Covariates": Record(Covariates, "on_y on_X root"),
     "Correlations": Record(Correlations, "row_starts columns values floor"),
     "Residuals": Record(Residuals, "expected values fitted findings"),
+    "Enrichment": Record(Enrichment, "names estimates covariances"),
     "SubBatch": Record(SubBatch, "places posterior method reason"),
     "IndependentPosterior": Record(IndependentPosterior, f"{_POSTERIOR} profile averaged"),
     "CoupledPosterior": Record(
@@ -87,6 +92,7 @@ RECORDS = {
     "ShiftedScaledSpikeSlab": Record(
         ShiftedScaledSpikeSlab, "null_weight scale exponent typical_se mean mean_exponent"
     ),
+    "EnrichedSpikeSlab": Record(EnrichedSpikeSlab, "null_weight scale odds"),
     "Rescaled": Record(Rescaled, "lam sigma shape"),
     "Unsaved": Record(Unsaved, "values declared function null"),
     **{name: Record(FAMILIES[name], fields) for name, fields in _FAMILY_FIELDS.items()},

@@ -2,15 +2,22 @@
 
 import dataclasses
 from statistics import NormalDist
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from vebjax.io import validation as check
 from vebjax.numerics.precision import Lazy
 from vebjax.posterior.base import normal_quantile
+from vebjax.results.enrichment import Enrichment
 from vebjax.results.estimates import Interval
 from vebjax.results.fit import Fit
+from vebjax.results.inference import Explained
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from vebjax.results.report import Summary
 
 _ROWS_FOR_SPREAD = 30  # which give even one column's SD to within 13%
 
@@ -26,6 +33,46 @@ class SummaryFit(Fit):
     inflation: np.ndarray  # for each block, the factor on the noise that allows for the panel's size
     unexplained: Lazy[float]  # the share of the trait's variance that is noise
     column_sd: np.ndarray | None  # (p,): each column's SD over the trait's; None where both are 1
+    undetermined: str | None  # why heritability is withheld, if it is
+    score_correlation: Lazy[tuple[float, float]] | None  # with the trait in new people: its posterior mean and SD
+    annotation_effects: Enrichment | None
+
+    def variance_explained(self, level: float = 0.95) -> Explained:
+        """Heritability: the share of the trait's variance that these variants explain. NaN where it is `undetermined`."""
+        estimate, low, high = super().variance_explained(level)
+        if self.undetermined:
+            return Explained(np.nan, np.nan, np.nan)
+        return Explained(estimate, low, min(high, 1.0) if estimate <= 1 else high)
+
+    def expected_r2(self, level: float = 0.95) -> Explained:
+        """The squared correlation of the score with the trait, to be expected in new people of the same population.
+
+        It needs no validation set. It is NaN where heritability is `undetermined`.
+        """
+        if self.score_correlation is None:
+            raise ValueError("this fit was saved by a release that did not estimate accuracy: fit again")
+        half_width = normal_quantile(check.probability("level", level))
+        mean, sd = (np.nan, np.nan) if self.undetermined else self.score_correlation.value
+        low, high = np.clip([(mean - half_width * sd) * self.has_signal, mean + half_width * sd], 0, 1) ** 2
+        return Explained(float(np.minimum(mean**2 + sd**2, 1)), float(low), float(high))
+
+    def enrichment(self, level: float = 0.95) -> "pd.DataFrame":
+        """What one unit more of each annotation multiplies, with the others held, and intervals at that `level`.
+
+        The columns are a variant's expected `heritability`, its `nonzero_odds`, and the `scale` of its effect.
+        """
+        if self.annotation_effects is None:
+            raise ValueError("the fit had no annotations")
+        return self.annotation_effects.to_frame(check.probability("level", level))
+
+    def summary(self, level: float = 0.95) -> "Summary":
+        from vebjax.results.report import Summary
+
+        whole = super().summary(level)
+        if self.annotation_effects is None:
+            return whole
+        enrichment = self.enrichment(level).iloc[:, :3].set_axis(["ratio", "low", "high"], axis=1)
+        return Summary(whole.heading, whole.lines, whole.tables | {"Enrichment of heritability": enrichment})
 
     def predict_interval(
         self, X: Any, level: float = 0.95, covariates: Any = None, noise: bool = True, trait_sd: float | None = None

@@ -1,4 +1,4 @@
-"""viprs on the files that gwas.py writes, with the LD of whole chromosomes. It needs its own environment."""
+"""viprs on the files that gwas.py writes, with the same blocks of LD. It needs its own environment."""
 
 import sys
 import time
@@ -10,7 +10,7 @@ import viprs
 
 folder, count = Path(sys.argv[1]), int(sys.argv[2])
 magenpy.GWADataLoader(str(folder / "panel"), temp_dir=str(folder)).compute_ld(
-    "windowed", output_dir=str(folder / "viprs"), kb_window_size=500_000
+    "block", output_dir=str(folder / "viprs"), ld_blocks_file=str(folder / "blocks")
 )
 for k in range(count):
     data = magenpy.GWADataLoader(

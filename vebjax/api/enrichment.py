@@ -116,7 +116,9 @@ class Tailoring:
             return self.spec
         odds = np.exp(self._for_odds @ self._coefficients[: self._for_odds.shape[1]])
         # With a mean of 1, `null_weight` stays close to the share of zeros among all the variants.
-        return dataclasses.replace(self.spec, prior=EnrichedSpikeSlab(**self.spec.prior.parameters(), odds=odds / odds.mean()))
+        return dataclasses.replace(
+            self.spec, prior=EnrichedSpikeSlab(**self.spec.prior.parameters(), odds=odds / odds.mean())
+        )
 
     def _step(self, posterior: Posterior) -> _Step:
         (scores,) = run_batch(_scores, (posterior.spec.prior,), (posterior.marginals.value,))

@@ -91,7 +91,9 @@ def _checked_annotations(annotations: Any, names: list | None, p: int) -> Annota
         if not table.index.is_unique:
             raise ValueError(f"annotations has several rows named {table.index[table.index.duplicated()][0]!r}")
         if (is_absent := (places := table.index.get_indexer(names)) < 0).any():
-            raise ValueError(f"annotations lacks {is_absent.sum()} variants, the first being {names[is_absent.argmax()]!r}")
+            raise ValueError(
+                f"annotations lacks {is_absent.sum()} variants, the first being {names[is_absent.argmax()]!r}"
+            )
         table = table.iloc[places]
     values = check.finite("annotations", table, (1, 2), copies=4)
     check.same_length("annotations", len(values), "beta", p, "variants")
@@ -102,12 +104,19 @@ def _checked_annotations(annotations: Any, names: list | None, p: int) -> Annota
     return Annotations(labels, values)
 
 
-def _units(standardize: Standardize | Units, spec: PriorSpec, bounds: Bounds, method: Method, spread: np.ndarray) -> Units:
+def _units(
+    standardize: Standardize | Units, spec: PriorSpec, bounds: Bounds, method: Method, spread: np.ndarray
+) -> Units:
     if not isinstance(standardize, Units) and standardize not in ("auto", True, False):
         raise ValueError(f"standardize must be 'auto', True or False, got {standardize!r}")
     if not isinstance(standardize, Units):
         standardize = Units(0.0, True) if standardize == "auto" else Units(float(standardize), False)
-    is_open = spec.is_global and not bounds and any(c.has_units for c in spec.prior.constraints.values()) and not method.is_plugin
+    is_open = (
+        spec.is_global
+        and not bounds
+        and any(c.has_units for c in spec.prior.constraints.values())
+        and not method.is_plugin
+    )
     can_show = len(spread) >= _FEWEST_FOR_EXPONENT and np.ptp(spread) > 0
     return standardize._replace(is_learned=bool(standardize.is_learned and is_open and can_show))
 
@@ -165,7 +174,9 @@ def fit_summary(
         ld_n = None if ld_n is None else float(check.positive("ld_n", ld_n, (0,)))
         noise = check.positive("sigma2", 1.0 if sigma2 is None else sigma2, (0,))[None]
         ld = _checked_ld(ld, p, progress)
-        statistics = SummaryStatistics(t_statistics * sd_ratio, spread, sizes - np.ones(p), ld, ld_n or ld.ld_n, progress)
+        statistics = SummaryStatistics(
+            t_statistics * sd_ratio, spread, sizes - np.ones(p), ld, ld_n or ld.ld_n, progress
+        )
         # A genome's blocks leave out the chance correlations between them, so other blocks' effects are noise too.
         fits_noise = sigma2 is None and (len(ld) == 1 or p <= _REGION) and statistics.could_be_in_sample
         problem = statistics.regression(None if fits_noise else noise)

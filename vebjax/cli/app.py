@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, fit.fit, sumstats.sumstats, predict.predict):
+for command in (demo.demo, fit.fit, sumstats.sumstats, sumstats.ld, predict.predict):
     app.command()(command)
 
 

@@ -56,9 +56,9 @@ def describe(fit: Fit, share_name: str, liability: tuple[float, float] | None) -
         share_name: share,
         f"{share_name}_interval": ends,
     }
-    fit.notes.append(
-        f"{share_name.replace('_', ' ').capitalize()}: {share:.4g} (95% interval {ends[0]:.4g} to {ends[1]:.4g})."
-    )
+    if is_known := not math.isnan(share):
+        label = share_name.replace("_", " ").capitalize()
+        fit.notes.append(f"{label}: {share:.4g} (95% interval {ends[0]:.4g} to {ends[1]:.4g}).")
     if (null_weight := fit.prior.sparsity_parameter) in intervals:
         low, high = 1 - np.array(intervals[null_weight][::-1])
         summary |= {"nonzero_share": 1 - summary["prior"][null_weight], "nonzero_share_interval": [low, high]}
@@ -69,7 +69,7 @@ def describe(fit: Fit, share_name: str, liability: tuple[float, float] | None) -
             "heritability_liability": factor * share,
             "heritability_liability_interval": factor * np.array(ends),
         }
-        fit.notes.append(f"Heritability on the liability scale: {factor * share:.4g}.")
+        fit.notes += [f"Heritability on the liability scale: {factor * share:.4g}."] * is_known
     facts = {name: value for name, value in fit.metadata.items() if not isinstance(value, dict)}
     return summary | facts | {"notes": fit.notes}
 

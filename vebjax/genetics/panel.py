@@ -2,20 +2,23 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import platformdirs
 
-from vebjax.genetics.ld import Blocks, cached_blocks
+from vebjax.genetics.ld import Cache, cached_ld, panel_blocks
 from vebjax.genetics.paths import Paths, expand
 from vebjax.genetics.plink import GENOTYPE_SUFFIXES, Fileset, locate, open_fileset
-from vebjax.genetics.variants import PLINK_CHROMOSOMES, chromosome_names
+from vebjax.genetics.stored_ld import PanelBlock, StoredLD, write_ld
+from vebjax.genetics.variants import PLINK_CHROMOSOMES, Extract, chromosome_names, genome_order, wanted_ids
+from vebjax.io.files import require_writable
 from vebjax.io.validation import require_memory
 
 _CALLS_AT_ONCE = 2**22  # 32 MB as float64
+LEAST_SD = 1e-9  # of a variant that varies
 _HUMAN_CODES = 26  # PLINK's numbers for human chromosomes end here
 
 
@@ -107,26 +110,56 @@ class Panel:
         )
         return pd.DataFrame(table, columns=["mean", "sd", "missing"])
 
+    def _blocks(self, variants: np.ndarray, largest: int, progress: bool | None) -> Iterator[PanelBlock]:
+        chromosomes = pd.factorize(self.variants["chromosome"].iloc[variants])[0]
+        stretches = np.split(variants, np.flatnonzero(np.diff(chromosomes)) + 1)
+        return panel_blocks(lambda some: self.genotypes(some).counts, len(self.samples), stretches, largest, progress)
+
     def ld_blocks(
-        self,
-        variants: np.ndarray,
-        largest: int = 1000,
-        cache: str | os.PathLike | None = None,
-        progress: bool | None = None,
-    ) -> Blocks:
-        """Correlation matrices of the variants, in the order given, cut between chromosomes and where LD is weakest.
+        self, variants: np.ndarray, largest: int = 1000, cache: Cache = None, progress: bool | None = None
+    ) -> StoredLD:
+        """The LD of the variants, in the order given, cut between chromosomes and where it is weakest.
 
         Args:
             variants: rows of `self.variants`.
             largest: the most variants in a block.
-            cache: a folder in which to keep them for the next run, in place of the user's cache folder.
-            progress: whether to show a bar.
+            cache: a folder in which to keep it for the next run, in place of the user's cache folder.
+            progress: whether to show bars.
         """
-        digest = hashlib.sha256(np.append(largest, variants).astype(np.int64).tobytes())
+        key = np.append(largest, variants).astype(np.int64).tobytes()
         for path in (path for fileset in self._filesets for path in fileset.files):
             with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        folder = Path(cache or platformdirs.user_cache_path("vebjax") / "ld") / digest.hexdigest()[:24]
-        chromosomes = pd.factorize(self.variants["chromosome"].iloc[variants])[0]
-        stretches = np.split(variants, np.flatnonzero(np.diff(chromosomes)) + 1)
-        return cached_blocks(folder, lambda some: self.genotypes(some).counts, stretches, largest, progress)
+                key += hashlib.file_digest(file, "sha256").digest()
+        return cached_ld(cache, key, self._blocks(variants, largest, progress), len(self.samples))
+
+    def store_ld(
+        self,
+        folder: str | os.PathLike,
+        *,
+        extract: Extract = None,
+        min_maf: float = 0.0,
+        block_size: int = 1000,
+        progress: bool | None = None,
+    ) -> StoredLD:
+        """Keep the LD in a folder, with the variants and their frequencies. It then serves in place of the panel.
+
+        Args:
+            folder: it is made if need be, and any LD in it is replaced.
+            extract: the IDs of the only variants to keep, or a file of them.
+            min_maf: the least minor allele frequency to keep. Variants that do not vary are always left out.
+            block_size: the most variants in a block.
+            progress: whether to show bars.
+        """
+        require_writable(Path(folder))
+        table = self.variants
+        if extract is not None:
+            table = table[table["id"].str.lower().isin(wanted_ids(extract))]
+        if table.empty:
+            raise ValueError("none of the IDs to extract is in the panel")
+        table = table.iloc[genome_order(table)]
+        table = table.assign(**self.describe(table.index.to_numpy()).set_axis(table.index))
+        table = table[(table["sd"] > LEAST_SD) & (np.minimum(table["mean"], 2 - table["mean"]) >= 2 * min_maf)]
+        if table.empty:
+            raise ValueError(f"no variant varies in the panel with a minor allele frequency of at least {min_maf:g}")
+        write_ld(Path(folder), self._blocks(table.index.to_numpy(), block_size, progress), len(self.samples), table)
+        return StoredLD(folder)

@@ -95,6 +95,11 @@ def write_ld(folder: Path, blocks: Iterable[PanelBlock], ld_n: float | None, var
         np.savez(drafts[3], **index)
 
 
+def is_stored_ld(folder: Path) -> bool:
+    """Whether it has any of the files, whole or not."""
+    return any((folder / name).is_file() for name in _FILES)
+
+
 def _checked_index(folder: Path) -> dict[str, np.ndarray]:
     if missing := [name for name in _FILES if not (folder / name).is_file()]:
         raise DamagedError(f"{folder} holds no stored LD: it lacks {missing[0]}. `vebjax ld` makes such a folder")
@@ -166,6 +171,10 @@ class StoredLD(PackedLD):
                 "give it to vb.fit_summary, or make it from genotypes with `vebjax ld`"
             )
         return table
+
+    def describe(self, variants: np.ndarray) -> pd.DataFrame:
+        """The mean, SD and number of missing calls that each of these variants had in the panel."""
+        return self.variants[["mean", "sd", "missing"]].iloc[variants]
 
     def block(self, number: int) -> Block:
         # Read and not mapped, since each is needed once and would stay in memory.

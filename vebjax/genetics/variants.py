@@ -1,17 +1,23 @@
 """What identifies a variant: its chromosome, position and alleles, with its ID as a help."""
 
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from vebjax.io.files import open_text
 from vebjax.io.tables import MISSING
 
 ALLELES = ["effect_allele", "other_allele"]
 VARIANT_COLUMNS = ["id", *ALLELES, "chromosome", "position"]
 PLINK_CHROMOSOMES = {"23": "X", "24": "Y", "26": "MT"}
 SITE_TEMPLATE = "@:#:$1:$2"  # makes plink2's --set-all-var-ids give the names of `site_ids`
+
+Extract = str | os.PathLike | Iterable[str] | None
 
 
 def chromosome_names(values: pd.Series, numbered: Mapping[str, str] = PLINK_CHROMOSOMES) -> pd.Series:
@@ -27,6 +33,19 @@ def chromosome_order(chromosomes: pd.Series) -> np.ndarray:
     codes, names = pd.factorize(chromosomes)
     numbers = pd.to_numeric(pd.Series(names), errors="coerce").fillna(np.inf)
     return np.argsort(np.lexsort((np.asarray(names, str), numbers)))[codes]
+
+
+def genome_order(variants: pd.DataFrame) -> np.ndarray:
+    """The places that sort a table by chromosome and position."""
+    return np.lexsort((variants["position"], chromosome_order(variants["chromosome"])))
+
+
+def wanted_ids(extract: str | os.PathLike | Iterable[str]) -> list[str]:
+    """IDs in lower case, from a list or from a file of them."""
+    if isinstance(extract, str | os.PathLike):
+        with open_text(Path(extract)) as file:
+            return re.findall(r'[^\s,"]+', file.read().lower())
+    return [name.lower() for name in extract]
 
 
 def site_ids(variants: pd.DataFrame) -> pd.Series:

@@ -96,7 +96,7 @@ class SummaryStatistics:
     def inflation(self) -> np.ndarray:
         """For each block, the factor on the noise: the panel's error in R, times the effects that R is applied to."""
         _, squares = self.along_structure
-        signals = np.maximum([each.signal for each in self.repairs], np.sum(squares - 1))
+        signals = np.array([each.signal for each in self.repairs]) + max(np.sum(squares - 1), 0)
         return 1 + signals / (self.ld_n or np.inf)
 
     @property

@@ -13,7 +13,16 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vebjax.numerics.arrays import is_traced, map_in_chunks, rows
-from vebjax.numerics.devices import CORES, accelerator_bytes, all_devices, for_sweeps, local_device, on_cpu, platform, serial_blas
+from vebjax.numerics.devices import (
+    CORES,
+    accelerator_bytes,
+    all_devices,
+    for_sweeps,
+    local_device,
+    on_cpu,
+    platform,
+    serial_blas,
+)
 from vebjax.numerics.kernels import jit_with_kernels
 
 # A call takes enough problems to repay its dispatch, and few enough that the cores share the work and memory evenly.

@@ -22,6 +22,7 @@ def run_parts(description, *parts):
     parser.add_argument("--figures", type=Path, default=HERE.parent / "docs" / "figures")
     parser.add_argument("--rscript", default="Rscript")
     parser.add_argument("--viprs-python", default="python", help="an interpreter that has viprs")
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep peers' results and stored LD for a rerun")
     options = parser.parse_args()
     for name in options.parts or named:
         print(f"## {name}", flush=True)

@@ -157,7 +157,7 @@ class Tailoring:
             self.has_settled = step.chi_square < _CHANCE + _CHANCE_EACH * len(step.change)
             if not steps_left or (is_near and self.has_settled):
                 break
-            del parts  # or two sets of draws would be held at once
+            parts = []  # or two sets of draws would be held at once
             # With few effects the information is too small, and steps overshoot. Kesten's rule shortens them.
             pace = pace / 2 if step.change @ last < 0 else pace
             longest, last = np.abs(step.change).max(), step.change

@@ -49,7 +49,7 @@ def _all_effects(problem: Regression) -> float:
 def _all_effects_by_score(problem: Regression) -> float:
     """The same to first order in the size, with no factorisation: Σz² against a chi-square with its two moments."""
     columns = np.count_nonzero(problem.design.diagonal)
-    half_variance = columns + problem.design.coupling.correlation_square.sum()
+    half_variance = columns + problem.design.overlaps.sum()
     if problem.sigma2 is None:
         # Dividing by yᵀy takes out the part of the variance that all columns share.
         half_variance = max(half_variance - columns**2 / problem.n, half_variance / problem.n)

@@ -162,7 +162,7 @@ def _reason_against(problem: Regression) -> str | None:
         return "the problem is small enough to sample exactly"
     if np.sqrt(used.max() / used.min()) > _MOST_LENGTH_RATIO:
         return "the columns differ widely in scale"
-    excess = design.coupling.correlation_square.sum() / len(used) - len(used) / problem.n
+    excess = design.overlaps.sum() / len(used) - len(used) / problem.n
     if excess > _MOST_EXCESS or design.nearest_correlations.max() > _MOST_CORRELATION:
         return "the columns are correlated"
     return "the design is too large to decompose" if design.spectrum_size > _LARGEST_SPECTRUM else None

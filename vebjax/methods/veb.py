@@ -40,7 +40,7 @@ def _fields_are_clean(problem: Regression, sigma2: np.ndarray) -> np.ndarray:
     """Whether the term that is ignored is small beside each field's own noise."""
     mean = relative_interference(problem, sigma2, np.mean).second_moment
     worst = relative_interference(problem, sigma2, np.max).second_moment
-    overlap = problem.design.coupling.correlation_square.max()
+    overlap = problem.design.overlaps.max()
     return (mean <= _MEAN_INTERFERENCE) & (worst <= _WORST_INTERFERENCE) & (overlap <= _OVERLAP)
 
 
@@ -86,10 +86,11 @@ class Veb(Method[Regression]):
 
     def objection(self, problem: Regression) -> Objection:
         sigma2, p = problem.sigma2, problem.design.p
-        if sigma2 is None:
-            if problem.n <= p + max(p, _NOISE_FREEDOM):
-                return Objection.to_all(problem, "veb needs more rows")
-            sigma2 = problem.least_squares_variance()
+        if sigma2 is None and problem.n <= p + max(p, _NOISE_FREEDOM):
+            return Objection.to_all(problem, "veb needs more rows")
+        if problem.design.overlaps.max() > _OVERLAP:  # first, since the other tests read the whole design
+            return Objection.to_all(problem, _BIASED)
+        sigma2 = problem.least_squares_variance() if sigma2 is None else sigma2
         return Objection(~_fields_are_clean(problem, sigma2), _BIASED)
 
     def objection_after(self, problem: Regression, posterior: Posterior) -> Objection:

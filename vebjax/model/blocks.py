@@ -8,7 +8,7 @@ import numpy as np
 
 from vebjax.io.validation import require_memory
 from vebjax.model.correlations import Strip
-from vebjax.model.design import Coupling, Design
+from vebjax.model.design import Design, in_whole_blocks
 from vebjax.model.ld_operator import PackedOperator
 from vebjax.model.operators import Neighbours, Operator
 from vebjax.model.packed_ld import PackedLD
@@ -50,7 +50,10 @@ class BlockDesign(Design):
             yield Strip(span.start, span.start, entries)
 
     def operator(self, passes: float = np.inf) -> Operator:
-        return PackedOperator.of(self.ld, self.scale, self.extra, self.diagonal)
+        return PackedOperator.of(self.ld, self.scale, self.extra, self.p, float)
+
+    def blocked(self, dtype: type) -> Operator:
+        return PackedOperator.of(self.ld, self.scale, self.extra, in_whole_blocks(self.p), dtype)
 
     def rescaled(self, scale: np.ndarray) -> Self:
         return type(self)(self.ld, self.scale / scale, self.extra / scale**2)
@@ -59,10 +62,6 @@ class BlockDesign(Design):
     def overlaps(self) -> np.ndarray:
         """With each variant's own shrinkage standing in for that of its partners."""
         return self.ld.neighbourhood.overlaps * (1 - self.extra * self.inverse_norms**2) ** 2 * (self.scale > 0)
-
-    def _coupling(self) -> Coupling:
-        totals = self.times(np.ones((1, self.p)))[0] - self.diagonal
-        return Coupling(totals, super()._coupling().square, self.overlaps)
 
     def _nearest(self) -> Neighbours:
         _, index, entries, _ = self.ld.neighbourhood

@@ -94,6 +94,11 @@ class Design(abc.ABC):
     def coupling(self) -> Coupling:
         return self._coupling()
 
+    @property
+    def overlaps(self) -> np.ndarray:
+        """(p,): each column's sum of squared correlations with the others, which a design may know without a pass."""
+        return self.coupling.correlation_square
+
     def _coupling(self) -> Coupling:
         totals, squares, weighted = np.zeros((3, self.p))
         weights = self.inverse_norms**2

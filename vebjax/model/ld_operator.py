@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from vebjax.model.operators import BLOCK, Operator
-from vebjax.model.packed_ld import LINE, SPARE_LINES, PackedLD, unit_of
+from vebjax.model.operators import Operator
+from vebjax.model.packed_ld import LINE, PackedLD, unit_of
 from vebjax.numerics.arrays import Array, as_inputs, put, take
 from vebjax.numerics.loops import in_turn
 from vebjax.numerics.pytrees import STATIC, pytree
 
-_WINDOW = SPARE_LINES  # lines of a row that are added at once
+_WINDOW = 8  # lines of a row that are added at once
+import os
+_PASS_COST = 256*int(os.environ.get('SW',2))
 
 
 class Image(NamedTuple):
@@ -32,7 +34,7 @@ class PackedOperator(Operator):
     """diag(scale)·(blocks + loadings·diag(signs)·loadingsᵀ)·diag(scale) + diag(scale·own).
 
     Row j of the blocks is `length[j]` lines from `lines[first[j]]` on, and begins at column LINE·`left[j]`. Offsets
-    count lines, so 32 bits serve 137 GB. Every table but `diagonal` is padded with zeros to whole sweep blocks.
+    count lines, so 32 bits serve 137 GB.
     """
 
     lines: Array
@@ -41,22 +43,30 @@ class PackedOperator(Operator):
     length: Array
     scale: Array
     own: Array
-    loadings: Array  # (padded p, rank)
-    signs: Array
+    loadings: Array  # (p, rank)
     diagonal: Array
+    signs: Array
     most_windows: int = dataclasses.field(metadata=STATIC)
 
     @classmethod
-    def of(cls, ld: PackedLD, scale: np.ndarray, extra: np.ndarray, diagonal: np.ndarray) -> "PackedOperator":
-        """`extra` is added to the diagonal, and is zero wherever `scale` is."""
+    def of(cls, ld: PackedLD, scale: np.ndarray, extra: np.ndarray, size: int, dtype: type) -> "PackedOperator":
+        """With columns of zeros added up to `size`. `extra` is added to the diagonal, and is zero where `scale` is."""
         top, _, left, width, line = np.repeat(ld.rows.strips, ld.rows.strips[:, 1], axis=0).T
         length = width // LINE
-        places = (each.astype(np.int32) for each in (line + (np.arange(ld.p) - top) * length, left // LINE, length))
         own = np.divide(extra, scale, out=np.zeros(ld.p), where=scale > 0)
-        padding = 0, -ld.p % BLOCK
-        tables = (np.pad(table, [padding, (0, 0)][: table.ndim]) for table in (*places, scale, own, ld.loadings))
-        inputs: Any = as_inputs(ld.rows.lines, *tables, ld.signs, diagonal)
-        return cls(*inputs, most_windows=-(-int(length.max()) // _WINDOW))  # type: ignore[misc]
+
+        def padded(table: np.ndarray, dtype: type) -> np.ndarray:
+            return np.pad(table.astype(dtype), [(0, size - ld.p)] + [(0, 0)] * (table.ndim - 1))
+
+        places = line + (np.arange(ld.p) - top) * length, left // LINE, length
+        numbers = scale, own, ld.loadings, scale**2 * ld.neighbourhood.diagonal + extra
+        tables = [padded(table, np.int32) for table in places] + [padded(table, dtype) for table in numbers]
+        fields: Any = *as_inputs(ld.rows.lines, *tables, ld.signs.astype(dtype)), -(-int(length.max()) // _WINDOW)
+        return cls(*fields)
+
+    @property
+    def pass_cost(self) -> float:
+        return _PASS_COST
 
     def _lines_of(self, j: Array, offset: Array, count: int, weight: Array) -> Array:
         """`weight` times so many lines of row j, from its line `offset` on, with zeros outside the row."""
@@ -94,10 +104,8 @@ class PackedOperator(Operator):
         return in_turn(len(beta), add, self._empty(beta.dtype))
 
     def image_of_draw(self, beta: Array) -> Any:
-        def add(j: Array, image: Image) -> Image:
-            return self.add(image, j, take(beta, j))
-
-        return in_turn(len(beta), add, self._empty(beta.dtype), lambda j, image: (take(beta, j) == 0, image))
+        empty: Any = self._empty(beta.dtype)
+        return self._added(empty, 0, beta, skips_zeros=True)
 
     def _stretch(self, image: Any, start: Array | int, size: int) -> Array:
         """So many entries of XᵀXβ."""
@@ -112,3 +120,16 @@ class PackedOperator(Operator):
 
     def entry(self, image: Any, j: Array) -> Array:
         return self._stretch(image, j, 1)[0]
+
+    def entries(self, image: Any, k: Array) -> Array:
+        return self._stretch(image, k * self.block_size, self.block_size)
+
+    def row(self, j: Array) -> Array:
+        # A block starts on a line, since it is either the only one or a whole number of lines.
+        size = self.block_size
+        start = j - lax.rem(j, jnp.asarray(size, j.dtype))
+        offset = lax.div(start.astype(jnp.int32), np.int32(LINE)) - take(self.left, j)
+        within = self._lines_of(j, offset, -(-size // LINE), take(self.scale, j))[:size]
+        within += jnp.where(jnp.arange(size, dtype=j.dtype) == j - start, take(self.own, j), 0)
+        across = take(self.scale, j) * take(self.loadings, j) * self.signs
+        return _window(self.scale, start, size) * (within + jnp.sum(_window(self.loadings, start, size) * across, axis=1))

@@ -164,30 +164,6 @@ class Gram(Operator):
         return take_block(take(self.matrix, j), lax.div(j, jnp.asarray(self.block_size, j.dtype)), self.block_size)
 
 
-@pytree
-class Banded(Operator):
-    """A block-diagonal matrix. Row j holds the entries from column `starts[j]` on; the image is XᵀXβ, padded."""
-
-    rows: Array  # (p, width)
-    starts: Array  # (p,)
-    diagonal: Array
-
-    def image(self, beta: Array) -> Array:
-        return self._added(jnp.zeros(len(beta) + self.rows.shape[1], beta.dtype), 0, beta, skips_zeros=False)
-
-    def image_of_draw(self, beta: Array) -> Array:
-        return self._added(jnp.zeros(len(beta) + self.rows.shape[1], beta.dtype), 0, beta, skips_zeros=True)
-
-    def add(self, image: Array, j: Array, change: Array) -> Array:
-        start, row = take(self.starts, j), take(self.rows, j)
-        window = lax.dynamic_slice_in_dim(image, start, len(row), allow_negative_indices=False)
-        return lax.dynamic_update_slice_in_dim(image, window + change * row, start, 0, allow_negative_indices=False)
-
-    def row(self, j: Array) -> Array:
-        offsets = j // self.block_size * self.block_size + jnp.arange(self.block_size) - take(self.starts, j)
-        return take(self.rows, j).at[offsets].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-
-
 class ColumnOperator(Operator):
     """X itself, in some form, with the Gram matrix of each block. The image is Xβ.
 

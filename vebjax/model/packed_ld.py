@@ -14,7 +14,7 @@ from vebjax.model.linkage import Block
 from vebjax.numerics.batching import in_order
 
 LINE = 32  # entries that are stored together: in 16 bits, one line of a CPU's cache
-SPARE_LINES = 8  # of zeros at each end of the file, so that a window of so many lines can start at any row
+SPARE_LINES = 16  # of zeros at each end of the file, so that a window of so many lines can start at any row
 # The integer that stands for 1. Eight bits would move the eigenvalues of 1,000 variants by 0.15; these, by 0.0006.
 ONE = 2**15 - 1
 _STRIP_ROWS = 64  # that share one range of columns

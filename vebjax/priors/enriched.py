@@ -18,6 +18,7 @@ class EnrichedSpikeSlab(SpikeSlab):
     """Coefficient j's odds of being non-zero are odds[j]·(1 − null_weight)/null_weight. `odds` is not fitted here."""
 
     odds: Numeric
+    IS_SYMMETRIC = False  # two coefficients that swap effects have different laws
 
     def laws(self) -> Callable[[Array], Mixture]:
         slab = Gaussian(0.0, self.scale**2)

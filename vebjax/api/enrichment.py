@@ -32,7 +32,7 @@ from vebjax.results.enrichment import Enrichment
 _ODDS_WIDTH, _SCALE_WIDTH, _EXPONENT_WIDTH, _INTERCEPT_WIDTH = 1.5, 0.5, 1.0, 3.0
 _STRETCH, _FEWEST_STRETCHES = 256, 64  # variants, which is more than most tight LD spans
 _SCORED_DRAWS = 64  # whose noise adds a few percent to the information
-_PILOT_SWEEPS = 128  # of a fit that only leads to the next step
+_PILOT_SWEEPS = 96  # of a fit that only leads to the next step
 _MOST_STEPS = 10
 _LONGEST_STEP = 1.5  # in widths of the prior
 _NEAR = 0.5  # a step, in those widths, over which the likelihood is nearly quadratic
@@ -155,7 +155,8 @@ class Tailoring:
             parts = fit_with(options if is_near else pilot)
             step = self._step(parts[0].posterior)
             self.has_settled = step.chi_square < _CHANCE + _CHANCE_EACH * len(step.change)
-            if not steps_left or (is_near and self.has_settled):
+            # A whole run that did not converge is no guide, and the user is warned of it already.
+            if not steps_left or (is_near and (self.has_settled or not parts[0].posterior.converged[0])):
                 break
             parts = []  # or two sets of draws would be held at once
             # With few effects the information is too small, and steps overshoot. Kesten's rule shortens them.

@@ -203,7 +203,7 @@ def fit_summary(
         *_ld_notes(statistics, names or range(p)),
     ]
     doubts = [f"Heritability is undetermined, and withheld: {undetermined}."] if undetermined else []
-    if not tailoring.has_settled:
+    if results.converged and not tailoring.has_settled:
         doubts.append("The prior's dependence on annotations and frequency did not settle: treat it with caution.")
     for doubt in doubts:
         check.warn(doubt)

@@ -22,7 +22,7 @@ from vebjax.model.packed_ld import (
     Rounded,
     Rows,
     checked_blocks,
-    map_lines,
+    map_pages,
     rounded,
     write_rows,
 )
@@ -131,7 +131,7 @@ class StoredLD(PackedLD):
     def __init__(self, folder: str | os.PathLike) -> None:
         self.folder = Path(folder).absolute()
         index = _checked_index(self.folder)
-        rows = Rows(map_lines(self.folder / _ROWS, np.int16), *(index[name] for name in Rows._fields[1:]))
+        rows = Rows(map_pages(self.folder / _ROWS, np.int16), *(index[name] for name in Rows._fields[1:]))
         ld_n = None if np.isnan(index["ld_n"]) else float(index["ld_n"])
         super().__init__(rows, index["loadings"], np.ones(index["loadings"].shape[1], np.float32), ld_n)
         self.neighbourhood = Neighbourhood(*(index[name] for name in Neighbourhood._fields))

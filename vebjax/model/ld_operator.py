@@ -8,14 +8,12 @@ import numpy as np
 from jax import lax
 
 from vebjax.model.operators import Operator
-from vebjax.model.packed_ld import LINE, PackedLD, unit_of
+from vebjax.model.packed_ld import PackedLD, unit_of
 from vebjax.numerics.arrays import Array, as_inputs, put, take
 from vebjax.numerics.loops import in_turn
 from vebjax.numerics.pytrees import STATIC, pytree
 
-_WINDOW = 8  # lines of a row that are added at once
-import os
-_PASS_COST = 256*int(os.environ.get('SW',2))
+_WINDOW = 256  # entries of a row that are added at once, so that a short row costs little beside a long one
 
 
 class Image(NamedTuple):
@@ -25,22 +23,16 @@ class Image(NamedTuple):
     across: Array  # signs·loadingsᵀu, (rank,)
 
 
-def _window(array: Array, start: Array, size: int) -> Array:
+def _window(array: Array, start: Array | int, size: int) -> Array:
     return lax.dynamic_slice_in_dim(array, start, size, allow_negative_indices=False)
 
 
 @pytree
 class PackedOperator(Operator):
-    """diag(scale)·(blocks + loadings·diag(signs)·loadingsᵀ)·diag(scale) + diag(scale·own).
+    """diag(scale)·(blocks + loadings·diag(signs)·loadingsᵀ)·diag(scale) + diag(scale·own)."""
 
-    Row j of the blocks is `length[j]` lines from `lines[first[j]]` on, and begins at column LINE·`left[j]`. Offsets
-    count lines, so 32 bits serve 137 GB.
-    """
-
-    lines: Array
-    first: Array
-    left: Array
-    length: Array
+    pages: Array
+    places: Array  # (p, 4): each row's page, its offset there, its first column and its length
     scale: Array
     own: Array
     loadings: Array  # (p, rank)
@@ -51,85 +43,81 @@ class PackedOperator(Operator):
     @classmethod
     def of(cls, ld: PackedLD, scale: np.ndarray, extra: np.ndarray, size: int, dtype: type) -> "PackedOperator":
         """With columns of zeros added up to `size`. `extra` is added to the diagonal, and is zero where `scale` is."""
-        top, _, left, width, line = np.repeat(ld.rows.strips, ld.rows.strips[:, 1], axis=0).T
-        length = width // LINE
-        own = np.divide(extra, scale, out=np.zeros(ld.p), where=scale > 0)
 
         def padded(table: np.ndarray, dtype: type) -> np.ndarray:
             return np.pad(table.astype(dtype), [(0, size - ld.p)] + [(0, 0)] * (table.ndim - 1))
 
-        places = line + (np.arange(ld.p) - top) * length, left // LINE, length
-        numbers = scale, own, ld.loadings, scale**2 * ld.neighbourhood.diagonal + extra
-        tables = [padded(table, np.int32) for table in places] + [padded(table, dtype) for table in numbers]
-        fields: Any = *as_inputs(ld.rows.lines, *tables, ld.signs.astype(dtype)), -(-int(length.max()) // _WINDOW)
-        return cls(*fields)
+        top, _, left, width, start = np.repeat(ld.rows.strips, ld.rows.strips[:, 1], axis=0).T
+        page, offset = np.divmod(start + (np.arange(ld.p) - top) * width, ld.rows.pages.shape[1])
+        places = padded(np.column_stack([page, offset, left, width]), np.int32)
+        own = np.divide(extra, scale, out=np.zeros(ld.p), where=scale > 0)
+        diagonal = scale**2 * ld.neighbourhood.diagonal + extra
+        tables = (padded(table, dtype) for table in (scale, own, ld.loadings, diagonal))
+        arrays: Any = as_inputs(ld.rows.pages, places, *tables, ld.signs.astype(dtype))
+        return cls(*arrays, most_windows=-(-int(width.max()) // _WINDOW))  # type: ignore[misc]
 
     @property
     def pass_cost(self) -> float:
-        return _PASS_COST
+        """Only the rows of changed coefficients are read, so the fewest sweeps a pass are best."""
+        return 0
 
-    def _lines_of(self, j: Array, offset: Array, count: int, weight: Array) -> Array:
-        """`weight` times so many lines of row j, from its line `offset` on, with zeros outside the row."""
-        length = take(self.length, j)
-        places = offset + jnp.arange(count, dtype=jnp.int32)
-        weights = jnp.where((places >= 0) & (places < length), weight * unit_of(self.lines.dtype), 0)
-        lines = _window(self.lines, take(self.first, j) + offset, count)
-        return (lines.astype(weight.dtype) * weights[:, None]).ravel()
+    def _part_of_row(self, j: Array, column: Array, size: int, weight: Array) -> Array:
+        """`weight` times row j of the blocks, at so many columns from that one on, of which one must be in the row."""
+        page, offset, left, length = take(self.places, j)
+        skipped = column.astype(jnp.int32) - left
+        entries = lax.dynamic_slice(self.pages, (page, offset + skipped), (1, size), allow_negative_indices=False)[0]
+        along = skipped + jnp.arange(size, dtype=jnp.int32)
+        scaled = entries.astype(weight.dtype) * (weight * unit_of(self.pages.dtype))
+        return jnp.where((along >= 0) & (along < length), scaled, 0)
 
-    def _add(self, image: Any, j: Array, change: Array, windows: Array | int) -> Any:
-        dtype = image.within.dtype
-        weight = change.astype(dtype) * take(self.scale, j).astype(dtype)
+    def _add(self, image: Any, j: Array, change: Array, windows: Array | int) -> Image:
+        change = change.astype(image.within.dtype)
+        weight, left = change * take(self.scale, j), take(self.places, j)[2]
 
         def add_window(number: Array, within: Array) -> Array:
-            offset = (number * _WINDOW).astype(jnp.int32)
-            start = (take(self.left, j) + offset) * LINE
-            total = _window(within, start, _WINDOW * LINE) + self._lines_of(j, offset, _WINDOW, weight)
+            start = left + number * _WINDOW
+            total = _window(within, start, _WINDOW) + self._part_of_row(j, start, _WINDOW, weight)
             return lax.dynamic_update_slice_in_dim(within, total, start, 0, allow_negative_indices=False)
 
         within = lax.fori_loop(0, windows, add_window, image.within)
-        within = put(within, j, take(within, j) + change.astype(dtype) * take(self.own, j).astype(dtype))
-        return Image(within, image.across + weight * (take(self.loadings, j) * self.signs).astype(dtype))
+        within = put(within, j, take(within, j) + change * take(self.own, j))
+        return Image(within, image.across + weight * take(self.loadings, j) * self.signs)
 
     def add(self, image: Any, j: Array, change: Array) -> Any:
-        return self._add(image, j, change, lax.div(take(self.length, j) + (_WINDOW - 1), np.int32(_WINDOW)))
+        length = take(self.places, j)[3]
+        return self._add(image, j, change, lax.div(length + (_WINDOW - 1), np.int32(_WINDOW)))
 
-    def _empty(self, dtype: np.dtype) -> Image:
-        return Image(jnp.zeros(len(self.scale) + _WINDOW * LINE, dtype), jnp.zeros(len(self.signs), dtype))
+    def _empty(self, dtype: np.dtype) -> Any:
+        return Image(jnp.zeros(len(self.scale) + _WINDOW, dtype), jnp.zeros(len(self.signs), dtype))
 
     def image(self, beta: Array) -> Any:
-        # A loop of fixed length has a reverse derivative.
+        # Only loops of fixed length have reverse derivatives.
         def add(j: Array, image: Image) -> Image:
             return self._add(image, j, take(beta, j), self.most_windows)
 
         return in_turn(len(beta), add, self._empty(beta.dtype))
 
     def image_of_draw(self, beta: Array) -> Any:
-        empty: Any = self._empty(beta.dtype)
-        return self._added(empty, 0, beta, skips_zeros=True)
+        return self._added(self._empty(beta.dtype), 0, beta, skips_zeros=True)
 
-    def _stretch(self, image: Any, start: Array | int, size: int) -> Array:
-        """So many entries of XᵀXβ."""
-        within, scale, loadings = (
-            _window(table, jnp.asarray(start), size).astype(image.within.dtype)
-            for table in (image.within, self.scale, self.loadings)
-        )
-        return scale * (within + jnp.sum(loadings * image.across, axis=1))
+    def _scaled(self, within: Array, across: Array, start: Array | int) -> Array:
+        """Entries of XᵀXβ from `start` on, given those of an image."""
+        scale, loadings = (_window(table, start, len(within)) for table in (self.scale, self.loadings))
+        return scale * (within + jnp.sum(loadings * across, axis=1))
 
     def product(self, image: Any) -> Array:
-        return self._stretch(image, 0, len(self.diagonal))
+        return self._scaled(image.within[: len(self.diagonal)], image.across, 0)
 
     def entry(self, image: Any, j: Array) -> Array:
-        return self._stretch(image, j, 1)[0]
+        return self._scaled(_window(image.within, j, 1), image.across, j)[0]
 
     def entries(self, image: Any, k: Array) -> Array:
-        return self._stretch(image, k * self.block_size, self.block_size)
+        start = k * self.block_size
+        return self._scaled(_window(image.within, start, self.block_size), image.across, start)
 
     def row(self, j: Array) -> Array:
-        # A block starts on a line, since it is either the only one or a whole number of lines.
-        size = self.block_size
-        start = j - lax.rem(j, jnp.asarray(size, j.dtype))
-        offset = lax.div(start.astype(jnp.int32), np.int32(LINE)) - take(self.left, j)
-        within = self._lines_of(j, offset, -(-size // LINE), take(self.scale, j))[:size]
-        within += jnp.where(jnp.arange(size, dtype=j.dtype) == j - start, take(self.own, j), 0)
-        across = take(self.scale, j) * take(self.loadings, j) * self.signs
-        return _window(self.scale, start, size) * (within + jnp.sum(_window(self.loadings, start, size) * across, axis=1))
+        size, scale = self.block_size, take(self.scale, j)
+        inside = lax.rem(j, jnp.asarray(size, j.dtype))
+        own = jnp.where(jnp.arange(size, dtype=j.dtype) == inside, take(self.own, j), 0)
+        within = self._part_of_row(j, j - inside, size, scale) + own
+        return self._scaled(within, scale * take(self.loadings, j) * self.signs, j - inside)

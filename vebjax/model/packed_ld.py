@@ -13,8 +13,8 @@ from vebjax.model.correlations import Strip
 from vebjax.model.linkage import Block
 from vebjax.numerics.batching import in_order
 
-LINE = 32  # entries that are stored together: in 16 bits, one line of a CPU's cache
-SPARE_LINES = 16  # of zeros at each end of the file, so that a window of so many lines can start at any row
+PAGE = 2**26  # entries. A place is a page and an offset, since XLA's indices may have only 32 bits
+MARGIN = 512  # zeros at each end of a page, so that a window of so many entries may overhang any row
 # The integer that stands for 1. Eight bits would move the eigenvalues of 1,000 variants by 0.15; these, by 0.0006.
 ONE = 2**15 - 1
 _STRIP_ROWS = 64  # that share one range of columns
@@ -23,10 +23,10 @@ _POWER_STEPS, _NORM_MARGIN = 12, 1.3  # so many steps find about 0.9 of a roundi
 
 
 class Rows(NamedTuple):
-    """Symmetric blocks, a strip of rows at a time. Lines of zeros at the ends of a strip's rows are left out."""
+    """Symmetric blocks, a strip of rows at a time. Zeros at the ends of a strip's rows are left out."""
 
-    lines: np.ndarray  # (lines, LINE)
-    strips: np.ndarray  # (strips, 5): the first row, the height, the first column, the width and the first line
+    pages: np.ndarray  # (pages, entries)
+    strips: np.ndarray  # (strips, 5): the first row, the height, the first column, the width, and the file's entry
     edges: np.ndarray  # where each block starts, and the last one ends
     ridges: np.ndarray  # for each block, what rounding may have taken from its eigenvalues
 
@@ -69,9 +69,7 @@ def rounded(block: np.ndarray, dtype: Any) -> Rounded:
 
 def write_rows(file: IO[bytes], blocks: Iterable[Rounded], dtype: Any) -> Rows:
     """Write the blocks to an empty file, and map it."""
-    spare = np.zeros((SPARE_LINES, LINE), dtype)
-    file.write(spare.data)
-    strips, edges, ridges, line = [], [0], [], SPARE_LINES
+    strips, edges, ridges, place, size = [], [0], [], MARGIN, np.dtype(dtype).itemsize
     for entries, ridge in blocks:
         start = edges[-1]
         for top in range(0, len(entries), _STRIP_ROWS):
@@ -79,22 +77,24 @@ def write_rows(file: IO[bytes], blocks: Iterable[Rounded], dtype: Any) -> Rows:
             is_used = rows.any(axis=0)
             is_used[top : top + len(rows)] = True
             first, last = np.flatnonzero(is_used)[[0, -1]]
-            before, after = (start + first) % LINE, -(start + last + 1) % LINE
-            strip = np.zeros((len(rows), before + last + 1 - first + after), dtype)
-            strip[:, before : strip.shape[1] - after] = rows[:, first : last + 1]
+            strip = np.ascontiguousarray(rows[:, first : last + 1])
+            if place % PAGE + strip.size + MARGIN > PAGE:
+                place += -place % PAGE + MARGIN
+            file.seek(place * size)
             file.write(strip.data)
-            strips.append((start + top, len(rows), start + first - before, strip.shape[1], line))
-            line += strip.size // LINE
+            strips.append((start + top, len(rows), start + first, strip.shape[1], place))
+            place += strip.size
         edges.append(start + len(entries))
         ridges.append(ridge)
-    file.write(spare.data)
+    file.truncate(size * (place + (MARGIN if place < PAGE else -place % PAGE)))
     file.flush()
-    return Rows(map_lines(file, dtype), np.array(strips), np.array(edges), np.array(ridges))
+    return Rows(map_pages(file, dtype), np.array(strips), np.array(edges), np.array(ridges))
 
 
-def map_lines(file: Any, dtype: Any) -> np.ndarray:
-    """A mapping starts on a page, and XLA adopts memory so aligned without a copy."""
-    return np.asarray(np.memmap(file, dtype, "r")).reshape(-1, LINE)
+def map_pages(file: Any, dtype: Any) -> np.ndarray:
+    """A mapping is aligned, so XLA adopts it without a copy."""
+    entries = np.asarray(np.memmap(file, dtype, "r"))
+    return entries.reshape(-1, min(len(entries), PAGE))
 
 
 def scratch_rows(blocks: Iterable[Rounded], dtype: Any) -> Rows:
@@ -139,7 +139,7 @@ class PackedLD(Sequence):
     @property
     def dtype(self) -> np.dtype:
         """That in which products are taken."""
-        return np.result_type(self.rows.lines.dtype, np.float32)
+        return np.result_type(self.rows.pages.dtype, np.float32)
 
     def __len__(self) -> int:
         return len(self.rows.ridges)
@@ -152,11 +152,10 @@ class PackedLD(Sequence):
         return np.repeat(of_blocks, np.diff(self.rows.edges))
 
     def _strips(self, span: slice) -> Iterator[Strip]:
-        """Those of a block, as they are stored but cut to its columns."""
+        """Those of a block, as they are stored."""
         chosen = slice(*np.searchsorted(self.rows.strips[:, 0], [span.start, span.stop]))
-        for top, height, left, width, line in self.rows.strips[chosen].tolist():
-            entries = self.rows.lines[line : line + height * width // LINE].reshape(height, width)
-            yield Strip(top, max(left, span.start), entries[:, max(span.start - left, 0) : span.stop - left])
+        for top, height, left, width, place in self.rows.strips[chosen].tolist():
+            yield Strip(top, left, self.rows.pages.ravel()[place : place + height * width].reshape(height, width))
 
     def within(self, number: int) -> np.ndarray:
         """A block without the term of low rank."""
@@ -165,7 +164,7 @@ class PackedLD(Sequence):
         for strip in self._strips(span):
             inside = Strip(strip.top - span.start, strip.left - span.start, strip.entries)
             block[inside.rows, inside.columns] = strip.entries
-        block *= unit_of(self.rows.lines.dtype)
+        block *= unit_of(self.rows.pages.dtype)
         return block
 
     def __getitem__(self, number: Any) -> Any:
@@ -191,7 +190,7 @@ class PackedLD(Sequence):
                 np.matmul(strip.entries.astype(self.dtype), columns[strip.columns], out=products[strip.rows])
 
         list(self.over_blocks(multiply))
-        products *= unit_of(self.rows.lines.dtype)
+        products *= unit_of(self.rows.pages.dtype)
         if len(self.signs):
             products += self.loadings @ (self.signs[:, None] * (self.loadings.T @ columns))
         return products.T

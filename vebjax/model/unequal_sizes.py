@@ -61,7 +61,7 @@ class _Solved(NamedTuple):
 
 def weighted(ld: PackedLD, repairs: list[Repair], noise: np.ndarray, y: np.ndarray) -> tuple[PackedLD, np.ndarray]:
     """XᵀX/N and Xᵀy/√N, for the repaired LD. `noise` is D's diagonal."""
-    dtype = ld.rows.lines.dtype
+    dtype = ld.rows.pages.dtype
 
     def solve(number: int) -> _Solved:
         (kept, shrinkage, *_), span = repairs[number], ld.span(number)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 
 from vebjax.numerics.devices import on_cpu
 
@@ -23,6 +24,23 @@ _KERNEL_OPTIONS = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_multi_thread_eigen": False,
 }
+# Operations that XLA writes out as plain loops. A product counts only between two vectors.
+_ARITHMETIC = frozenset(
+    "abs add and broadcast_in_dim clamp concatenate convert_element_type copy custom_jvp_call div dynamic_slice eq erf "
+    "exp expm1 ge gt integer_pow iota jit le log log1p logistic lt max min mul ne neg not or pow reduce_max reduce_sum "
+    "reshape rsqrt select_n sign slice sqrt square squeeze stop_gradient sub tanh".split()
+)
+
+
+def is_arithmetic(jaxpr: Any) -> bool:
+    """Whether traced code may stand in a kernel."""
+
+    def is_allowed(equation: Any) -> bool:
+        if equation.primitive.name == "dot_general":
+            return all(operand.aval.ndim == 1 for operand in equation.invars)
+        return equation.primitive.name in _ARITHMETIC and all(map(is_arithmetic, jaxprs_in_params(equation.params)))
+
+    return all(map(is_allowed, jaxpr.eqns))
 
 
 def _must_ask() -> bool:

@@ -140,7 +140,7 @@ class Prior:
 
     @property
     def is_closed_form(self) -> bool:
-        """Whether a tilt runs neither quadrature nor a user's code."""
+        """Whether a tilt is plain arithmetic, with neither quadrature nor a user's library calls."""
         return self.coefficients is None and self.refined() is None
 
     def at_precision(self, d: Array) -> "Prior":

@@ -15,6 +15,7 @@ from vebjax.laws.mixture import Mixture
 from vebjax.laws.quadrature import Density, GaussLegendre, Rule, Support
 from vebjax.laws.survey import find_peak, log_distances
 from vebjax.numerics.arrays import Array, Numeric, float_type, is_traced, take
+from vebjax.numerics.kernels import is_arithmetic
 from vebjax.numerics.pytrees import STATIC, pytree
 from vebjax.priors.base import Prior
 from vebjax.priors.constraints import LOCATION, POSITIVE, PROBABILITY, REAL, Constraint, as_constraint, interval_of
@@ -263,6 +264,11 @@ class Featured(Named):
     def refined(self) -> Self | None:
         is_exact = self._example().refined() is None
         return None if is_exact else dataclasses.replace(self, refinements=self.refinements + 1)
+
+    @property
+    def is_closed_form(self) -> bool:
+        code = jax.make_jaxpr(lambda prior: prior.at(prior.features[0]))(self._single())
+        return self._example().is_closed_form and is_arithmetic(code.jaxpr)
 
     @property
     def coefficients(self) -> int:

@@ -13,11 +13,17 @@ from vebjax.estimation.likelihood import Fields, objective
 from vebjax.model.regression import Regression
 from vebjax.numerics.arrays import Array, rows
 from vebjax.numerics.batching import run_batch
+from vebjax.numerics.linalg import eliminate
 from vebjax.priors.base import Prior
 from vebjax.priors.field_summary import FieldSummary
+from vebjax.priors.spike_slab import sparse_starts
 
 _SCATTER = 1.5  # on the log and logit scales, either way: chains differ by a factor of 20, which warm-up can undo
 _FIRST_EFFECTS = 0.25  # non-zero effects for each row, at most
+
+# Fitting a prior with features to a sparse start, by the Gauss–Newton method.
+_MATCHED_ROWS, _MATCHING_STEPS = 256, 16
+_MATCHING_RIDGE, _LONGEST_MATCHING_STEP = 1e-3, 2.0  # parameters that the match leaves free stay where they were
 
 
 class Start(NamedTuple):
@@ -52,16 +58,55 @@ def _scattered_weights(weights: Array, offsets: Array) -> Array:
     return jax.nn.softmax(jnp.log(0.9 * weights + 0.1 / len(weights)) + lean)
 
 
-def _scattered_theta(hyper: Hyperprior, summary: FieldSummary, n: Array, offsets: Array, may_thin: bool) -> Array:
+def _least_null_odds(p: int, n: Array) -> Array:
+    """Other columns make marginal fields look dense.
+
+    With about as many effects as rows the likelihood is flat in their share, and a chain that starts there needs
+    hundreds of sweeps to find that there are few.
+    """
+    return jnp.maximum(p / (_FIRST_EFFECTS * n) - 1, 1e-6)
+
+
+def _matched(hyper: Hyperprior, z: Array, null_odds: Array, slab_sd: Array) -> Array:
+    """The point near z at which every coefficient's own law has about those odds of zero, and that SD otherwise."""
+    some = np.unique(np.linspace(0, (hyper.spec.prior.coefficients or 1) - 1, _MATCHED_ROWS).astype(np.int32))
+
+    def misfit(z: Array) -> Array:
+        law_of = hyper.decode(z).laws()
+        null, square = jax.vmap(lambda j: (law_of(j).mass(jnp.zeros((), z.dtype)), law_of(j).moment(2)))(some)
+        ratios = jnp.concatenate([null / (1 - null) / null_odds, jnp.sqrt(square / (1 - null)) / slab_sd])
+        return jnp.log(ratios) / len(some) ** 0.5
+
+    def step(_: Array, z: Array) -> Array:
+        slopes, errors = (jnp.nan_to_num(each, posinf=0, neginf=0) for each in (jax.jacfwd(misfit)(z), misfit(z)))
+        change, _ = eliminate(slopes.T @ slopes + _MATCHING_RIDGE * jnp.eye(len(z), dtype=z.dtype), -errors @ slopes)
+        moved = hyper.clip(z + change / jnp.maximum(jnp.max(abs(change)) / _LONGEST_MATCHING_STEP, 1))
+        return jnp.where(jnp.sum(misfit(moved) ** 2) < jnp.sum(errors**2), moved, z)
+
+    return lax.fori_loop(0, _MATCHING_STEPS, step, z)
+
+
+def _centre(hyper: Hyperprior, fields: Fields, n: Array) -> Array:
+    """The point about which chains are scattered. A sparse prior with features takes the sparse families' start."""
+    prior = hyper.spec.prior
+    z = hyper.encode(prior)
+    if not (prior.coefficients and prior.has_null and prior.is_closed_form):
+        return z
+    null_weights, sds = sparse_starts(FieldSummary(*fields))
+    odds = jnp.maximum(null_weights / (1 - null_weights), _least_null_odds(len(fields.t), n))
+    points = jax.vmap(lambda *target: _matched(hyper, z, *target))(odds, sds)
+    return points[jnp.nanargmax(lax.map(lambda point: objective(hyper.decode(point), fields), points))]
+
+
+def _scattered_theta(
+    hyper: Hyperprior, centre: Array, summary: FieldSummary, n: Array, offsets: Array, may_thin: bool
+) -> Array:
     spec = hyper.spec
-    centre = hyper.encode(spec.prior)
     reach = _SCATTER * hyper.strides(centre, summary)
     # Rotating the order keeps the chains off a single line.
     z = centre + reach * jnp.stack([jnp.roll(offsets, k) for k in range(len(centre))], axis=1)
     if may_thin and spec.sparsity_index is not None:
-        # Other columns make marginal fields look dense. With about as many effects as rows the likelihood is flat in
-        # their share, and a chain that starts there needs hundreds of sweeps to find that there are few.
-        odds = jnp.maximum(len(summary.t) / (_FIRST_EFFECTS * n) - 1, 1e-6)
+        odds = _least_null_odds(len(summary.t), n)
         z = z.at[:, spec.sparsity_index].max(jnp.log(odds) + _SCATTER * (offsets + 1) / 2)
     # A prior that is too narrow for some columns hides their effects, so one chain begins wide enough for all.
     # A mixture's components are left alone, since one that is too wide would stay empty.
@@ -75,7 +120,8 @@ def _first_points(hyper: Hyperprior, n: Array, offsets: Array, unit: Array, t: A
     prior, chains = _best_start(hyper, fields), len(offsets)
     if hyper.walks:
         centred = dataclasses.replace(hyper, spec=hyper.spec.starting_at(prior))
-        z = _scattered_theta(centred, FieldSummary(*fields), n, offsets, may_thin=hyper.spec.is_global)
+        centre = centred.encode(prior) if hyper.spec.is_global else _centre(centred, fields, n)
+        z = _scattered_theta(centred, centre, FieldSummary(*fields), n, offsets, may_thin=hyper.spec.is_global)
     elif hyper.spec.free and (mixture := prior.fixed_components) is not None:
         z = _scattered_weights(mixture.weights, offsets)
     else:

@@ -102,7 +102,7 @@ def height(options):
 def sizes(options):
     """Half the variants lack one and the same part of the people, as in a meta-analysis."""
     cohort, n = people(options.data, 1), PEOPLE[0]
-    traits = cohorts.traits(cohort, [0.002, 0.002, 0.01, 0.01], HERITABILITY, seed=1)
+    traits = cohorts.traits(cohort, np.repeat([0.002, 0.01], 8), HERITABILITY, seed=1)
     whole = cohorts.marginal(cohort.study, traits.values)
     is_short = np.random.default_rng(0).random(len(cohort.study)) < 0.5
     with workspace(options, "humans1") as folder:
@@ -178,7 +178,9 @@ def coverage(options):
     cohort = people(options.data, 3)
     traits = cohorts.traits(cohort, np.repeat(SHARES, 7), HERITABILITY, seed=4)
     with workspace(options, "humans3") as folder:
-        _, fits, weights = fit_each(*cohorts.marginal(cohort.study, traits.values), PEOPLE[0], stored_ld(cohort, folder))
+        _, fits, weights = fit_each(
+            *cohorts.marginal(cohort.study, traits.values), PEOPLE[0], stored_ld(cohort, folder)
+        )
     estimates, low, high = np.transpose([fit.variance_explained() for fit in fits])
     report(f"mean heritability, for {HERITABILITY}", estimates.mean())
     report("its 95% intervals cover", np.mean((low <= HERITABILITY) & (high >= HERITABILITY)), least=0.85)
@@ -214,7 +216,9 @@ def fit_genome(folder, z, effects):
 
     seconds, (fit, coef, pip) = timed(run)
     strongest = np.abs(effects).argmax()
-    outcome = f"{fit.steps} passes, non-zero share {1 - fit.prior.null_weight:.2g}, r {np.corrcoef(coef, effects)[0, 1]:.2f}"
+    outcome = (
+        f"{fit.steps} passes, non-zero share {1 - fit.prior.null_weight:.2g}, r {np.corrcoef(coef, effects)[0, 1]:.2f}"
+    )
     return seconds, fit.converged, pip[strongest - 50 : strongest + 50].sum(), outcome
 
 
@@ -257,7 +261,9 @@ def human_genome(options):
     with workspace(options, "humans1") as folder:
         ld = stored_ld(cohort, folder)
         spectra = (np.linalg.eigh(np.corrcoef(cohort.study[ld.span(b)])) for b in range(len(ld)))
-        kinds = [(block, vectors * np.sqrt(values.clip(0))) for block, (values, vectors) in zip(ld, spectra, strict=True)]
+        kinds = [
+            (block, vectors * np.sqrt(values.clip(0))) for block, (values, vectors) in zip(ld, spectra, strict=True)
+        ]
     genome_of(options, "human", kinds, PEOPLE[1])
 
 

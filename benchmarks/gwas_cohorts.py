@@ -102,7 +102,9 @@ def traits(cohort, shares, heritability, seed, exponent=1.0):
     """`shares` of the effects are non-zero: (traits,), or (variants, traits). Their SDs go as genotypes' to −exponent."""
     random = np.random.default_rng(seed)
     shape = len(cohort.study), np.shape(shares)[-1]
-    effects = random.standard_normal(shape) * (random.random(shape) < shares) / spreads(cohort.study)[:, None] ** exponent
+    effects = (
+        random.standard_normal(shape) * (random.random(shape) < shares) / spreads(cohort.study)[:, None] ** exponent
+    )
     genetic = scores(cohort.study, effects)
     factor = np.sqrt(heritability) / genetic.std(axis=0)
     values = factor * genetic + np.sqrt(1 - heritability) * random.standard_normal(genetic.shape)

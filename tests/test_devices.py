@@ -4,7 +4,6 @@ import os
 import socket
 import subprocess
 import sys
-from unittest import mock
 
 import jax
 import numpy as np
@@ -20,15 +19,13 @@ def results(checkpoint=None):
     options = {"replications": 150, "measures": ["coef"], "chunk": 50, "checkpoint": checkpoint}
     table = vb.simulate.study(vb.Bernoulli(0.5), [(400, 20)], **options).replications
     z, blocks, _ = blocks_problem(5, 20, 10**5)
-    with mock.patch("vebjax.api.summary.SHARD_ENTRIES", 400):
-        fit = vb.fit_summary(z, None, 10**5, blocks, vb.Normal(0.0, 0.01), fixed=["mean"], method="mean_field")
-    assert "shards" in fit.parts[0].reason
+    fit = vb.fit_summary(z, None, 10**5, blocks, vb.Normal(0.0, 0.01), fixed=True, method="gibbs")
     return np.concatenate([table["prob"], table["coef_mse"], fit.coef])
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(("processes", "devices"), [pytest.param(1, 3, marks=pytest.mark.slow), (2, 2)])
-def test_studies_and_ld_shards_equal_the_serial_run(processes, devices, tmp_path):
+def test_studies_and_ld_chains_equal_the_serial_run(processes, devices, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"

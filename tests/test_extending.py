@@ -13,6 +13,7 @@ from vebjax.methods.exact import solve_all
 from vebjax.methods.plugin import PluginFit
 from vebjax.model.blocks import BlockDesign
 from vebjax.model.dense import GramDesign, MatrixDesign
+from vebjax.model.packed_ld import PackedLD
 from vebjax.model.regression import Regression
 from vebjax.priors.spec import PriorSpec
 
@@ -68,8 +69,9 @@ def test_problems_pass_down_the_list_of_methods(x64):
 def designs():
     separate = X * (np.arange(200)[:, None] // 100 == np.arange(20) // 10)
     gram = separate.T @ separate
-    blocks = iter([gram[:10, :10], gram[10:, 10:]])
-    return [(design, gram) for design in (MatrixDesign(separate), GramDesign(gram), BlockDesign(blocks, 20, 10))]
+    ld = PackedLD.of([gram[:10, :10], gram[10:, 10:]], np.float64)
+    blocks = BlockDesign.shrunk(ld, np.ones(20), 0.0)
+    return [(design, gram) for design in (MatrixDesign(separate), GramDesign(gram), blocks)]
 
 
 @pytest.mark.parametrize(("design", "gram"), designs(), ids=["matrix", "gram", "blocks"])

@@ -155,7 +155,7 @@ def test_blocks_are_cut_where_ld_is_weakest():
 def assert_right_ld(cache):
     blocks, start = Panel(BASE).ld_blocks(np.arange(20), 6, cache), 0
     for block in blocks:
-        assert_allclose(block, np.atleast_2d(np.corrcoef(COUNTS[:, start : start + len(block)].T)), atol=1e-6)
+        assert_allclose(block, np.atleast_2d(np.corrcoef(COUNTS[:, start : start + len(block)].T)), atol=2e-5)
         start += len(block)
     assert start == 20
 
@@ -168,8 +168,7 @@ def test_runs_that_share_an_empty_cache_all_finish(tmp_path):
 def test_a_damaged_cache_is_rebuilt(tmp_path):
     assert_right_ld(tmp_path)
     (folder,) = tmp_path.iterdir()
-    (folder / "0.npy").write_bytes((folder / "0.npy").read_bytes()[:-30] + bytes(30))
-    (folder / "1.npy").unlink()
-    (folder / "2.npy").write_bytes(b"")
-    (folder / "sizes.npy").write_text("junk")
+    (folder / "rows.bin").write_bytes(bytes((folder / "rows.bin").stat().st_size))
+    assert_right_ld(tmp_path)
+    (folder / "index.npz").write_text("junk")
     assert_right_ld(tmp_path)

@@ -36,22 +36,6 @@ def test_blocks_equal_the_whole_matrix():
     assert_allclose(fits[0].pip, fits[1].pip, atol=1e-4)
 
 
-@pytest.mark.thorough
-def test_streamed_shards_agree_with_one_fit_in_memory(monkeypatch, tmp_path):
-    z, blocks, effects = blocks_problem(40, 50, 10**5)
-    whole = vb.fit_summary(z, None, 10**5, blocks)
-    monkeypatch.setattr("vebjax.api.summary.SHARD_ENTRIES", 40_000)
-    streamed = vb.fit_summary(z, None, 10**5, blocks)
-    assert "in shards" in streamed.summary()
-    assert np.sum((streamed.coef - whole.coef) ** 2) < 0.03 * np.sum((whole.coef - effects) ** 2)
-    for name, error in whole.stderr.items():
-        assert abs(getattr(streamed.prior, name) - getattr(whole.prior, name)) < error
-        assert streamed.stderr[name] == pytest.approx(error, rel=0.4)
-    assert_allclose(streamed.variance_explained(), whole.variance_explained(), rtol=0.03)
-    streamed.save(tmp_path / "fit")
-    assert_allclose(vb.load(tmp_path / "fit").pip, streamed.pip)
-
-
 @pytest.mark.parametrize("ld_n", [None, 2000])
 def test_a_flipped_allele_is_named_and_a_lone_effect_is_not(ld_n):
     ld = linalg.block_diag(0.95 ** abs(np.subtract.outer(range(39), range(39))), 1)
@@ -75,12 +59,12 @@ def test_a_singular_or_indefinite_panel_is_repaired_and_reported(ld_n):
 
 
 @pytest.mark.thorough
-def test_ld_that_is_missing_between_blocks_is_reported_once_heritability_is_impossible():
+def test_ld_that_is_missing_between_blocks_withholds_an_impossible_heritability():
     X, y, _ = regression(300, 30, rho=0.3, scale=40.0, share=0.3)
     beta, se = (np.tile(values, 3) for values in marginal(X, y))
     with pytest.warns(vb.VebjaxWarning, match="across blocks"):
         fit = vb.fit_summary(beta, se, 300, [np.corrcoef(X.T)] * 3, method="mean_field")
-    assert "impossible" in fit.summary()
+    assert "withheld" in fit.summary() and np.isnan([*fit.variance_explained(), *fit.expected_r2()]).all()
 
 
 @pytest.mark.parametrize(("prevalence", "case_fraction"), [(0.01, 0.5), (0.01, 0.01), (0.2, 0.05), (0.7, 0.4)])

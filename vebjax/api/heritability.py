@@ -4,28 +4,39 @@ import numpy as np
 
 from vebjax.model.design import Design
 from vebjax.model.summary_statistics import SummaryStatistics
+from vebjax.posterior.base import normal_quantile
 from vebjax.results.estimates import FitEstimates
 
-# A squared z-score along one direction of structure, over what the heritability leads one to expect. Among 54
-# directions in mice, with no confounding, the largest was 11.
-_CONFOUNDED = 25.0
-_LEAST_PANEL = 100
+_FALSE_ALARMS = 0.005  # the chance that some direction of structure seems confounded, where none is
+_TAIL_ALLOWANCE = 1.5  # on the variance along one, since the stored eigenvalues are shrunk
+# With panels of 100, estimates were out by a factor of 2, in mice and in people.
+_LEAST_PANEL = 200
+_MOST_INFLATION = (
+    3.0  # of the noise, in the median block; at 2.8 a polygenic trait's heritability was a quarter too low
+)
+
+
+def confounded_directions(statistics: SummaryStatistics, heritability: float) -> np.ndarray:
+    """Those of the panel's structure that the trait follows far more than effects at random variants would make it."""
+    values, _, z = statistics.structure
+    variances = _TAIL_ALLOWANCE * (1 + statistics.total * min(heritability, 1) * values / len(statistics.z))
+    return np.abs(z) > normal_quantile(1 - _FALSE_ALARMS / max(len(z), 1)) * np.sqrt(variances)
 
 
 def why_undetermined(statistics: SummaryStatistics, heritability: float) -> str | None:
     """As a clause, or None if the estimate can be trusted."""
-    values, squares = statistics.along_structure
-    expected = 1 + statistics.total * min(heritability, 1) * values / len(statistics.z)
-    if np.any(squares > _CONFOUNDED * expected):
+    if statistics.removed:
         return (
-            "the trait follows the population's structure far more than its genetic effects would, so it seems "
-            "confounded with ancestry or family. Adjust the GWAS for principal components, or use a mixed model"
+            "the trait seems confounded with ancestry or family. That part was taken out of the effects, as far as the "
+            "panel shows it. It is better to adjust the GWAS for principal components, or to use a mixed model"
         )
     if heritability > 1:
         return (
-            "the effects would explain more than the trait's whole variance. Either n is too small, or variants "
-            "correlate across blocks more than the panel shows, as among relatives"
+            "the effects would explain more than the trait's whole variance, which is impossible. Either n is too "
+            "small, or variants correlate across blocks more than the LD shows, as among relatives"
         )
+    if (statistics.ld_n or np.inf) < _LEAST_PANEL or np.median(statistics.inflation) > _MOST_INFLATION:
+        return f"a panel of {statistics.ld_n:.0f} is too small to show the LD of this study"
     return None
 
 

@@ -1,19 +1,21 @@
 """`fit_summary`: marginal effects and LD in place of X and y."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from vebjax.api.checks import PriorLike, checked_options, checked_spec
 from vebjax.api.driver import warn_of_doubts
 from vebjax.api.enrichment import Annotations, Tailoring, Units
-from vebjax.api.heritability import score_correlation, why_undetermined
+from vebjax.api.heritability import confounded_directions, score_correlation, why_undetermined
 from vebjax.io import validation as check
 from vebjax.io.progress import progress_bar
-from vebjax.methods.base import Method
+from vebjax.methods.base import Method, Options
 from vebjax.methods.registry import MethodLike, methods_for
 from vebjax.model.packed_ld import PackedLD, checked_blocks
+from vebjax.model.regression import Regression
 from vebjax.model.summary_statistics import SummaryStatistics
 from vebjax.numerics.precision import Lazy, precision
 from vebjax.priors.base import Fixed
@@ -121,6 +123,66 @@ def _units(
     return standardize._replace(is_learned=bool(standardize.is_learned and is_open and can_show))
 
 
+class _Fitted(NamedTuple):
+    statistics: SummaryStatistics
+    problem: Regression
+    tailoring: Tailoring
+    results: FitInference
+    heritability: float
+
+
+def _fitted(
+    statistics: SummaryStatistics,
+    noise: np.ndarray | None,
+    tailoring: Tailoring,
+    methods: Sequence[Method],
+    options: Options,
+    names: list | None,
+) -> _Fitted:
+    # A genome's blocks leave out the chance correlations between them, so other blocks' effects are noise too.
+    is_whole = len(statistics.ld) == 1 or statistics.ld.p <= _REGION
+    if noise is None and not (is_whole and statistics.could_be_in_sample):
+        noise = np.ones(1)
+    problem = statistics.regression(noise)
+    parts, scale = tailoring.fit(problem, methods, options), tailoring.scale
+    layout = Layout(
+        1, False, statistics.total + 1, scale, ~statistics.kept, names, correlations=statistics.correlations
+    )
+    results = FitInference(parts, layout)
+    return _Fitted(statistics, problem.rescaled(scale), tailoring, results, results.variance_explained().estimate)
+
+
+def _reported(fitted: _Fitted, has_units: bool) -> SummaryFit:
+    """Without units, the effects were z-scores."""
+    statistics, problem, tailoring, results, heritability = fitted
+    undetermined, population = why_undetermined(statistics, heritability), statistics.population
+    notes = [
+        _units_note(tailoring.exponent if has_units else 1.0, tailoring.exponent != tailoring.units.exponent),
+        "The noise variance is a share of the trait's" + ("." if problem.sigma2 is None else ", and is held fixed."),
+        *_ld_notes(statistics, results.names or range(statistics.ld.p)),
+    ]
+    if undetermined:
+        notes.append(f"Heritability is undetermined, and withheld: {undetermined}.")
+    if statistics.removed or heritability > 1:  # which cast doubt on the weights too
+        check.warn(notes[-1])
+    if results.converged and not tailoring.has_settled:
+        notes.append("The prior's dependence on annotations and frequency did not settle: treat it with caution.")
+        check.warn(notes[-1])
+    return SummaryFit(
+        results.parts,
+        dataclasses.replace(results.layout, exponent=tailoring.exponent if has_units else None),
+        notes,
+        set_aside=~statistics.kept,
+        shrinkage=statistics.shrinkage,
+        inflation=statistics.inflation,
+        unexplained=Lazy.of(float(results.sigma2 if undetermined else min(1 - heritability, results.sigma2))),
+        column_sd=statistics.spread if has_units else None,
+        undetermined=undetermined,
+        score_correlation=Lazy(lambda: score_correlation(results, population)),
+        annotation_effects=tailoring.enrichment,
+    )
+
+
 def fit_summary(
     beta: Any,
     se: Any,
@@ -170,53 +232,18 @@ def fit_summary(
     with precision(dtype):
         spec = checked_spec(prior, fixed, bounds, optimizer, p)
         units = _units(standardize, spec, bounds, methods[0], spread)
-        tailoring = Tailoring(_checked_annotations(annotations, names, p), spread, units, spec)
+        features = _checked_annotations(annotations, names, p)
         ld_n = None if ld_n is None else float(check.positive("ld_n", ld_n, (0,)))
-        noise = check.positive("sigma2", 1.0 if sigma2 is None else sigma2, (0,))[None]
-        ld = _checked_ld(ld, p, progress)
-        statistics = SummaryStatistics(
-            t_statistics * sd_ratio, spread, sizes - np.ones(p), ld, ld_n or ld.ld_n, progress
-        )
-        # A genome's blocks leave out the chance correlations between them, so other blocks' effects are noise too.
-        fits_noise = sigma2 is None and (len(ld) == 1 or p <= _REGION) and statistics.could_be_in_sample
-        problem = statistics.regression(None if fits_noise else noise)
-        parts = tailoring.fit(problem, methods, options)
-        warn_of_doubts(problem.rescaled(tailoring.scale), methods, parts)
+        noise = None if sigma2 is None else check.positive("sigma2", sigma2, (0,))[None]
+        ld, z = _checked_ld(ld, p, progress), t_statistics * sd_ratio
+        statistics = SummaryStatistics(z, spread, sizes - np.ones(p), ld, ld_n or ld.ld_n, progress)
 
-    exponent = None if se is None else tailoring.exponent
-    layout = Layout(
-        count=1,
-        batched=False,
-        n=statistics.total + 1,
-        scale=tailoring.scale,
-        constant=~statistics.kept,
-        names=names,
-        correlations=statistics.correlations,
-        exponent=exponent,
-    )
-    results = FitInference(parts, layout)
-    heritability = results.variance_explained().estimate
-    undetermined = why_undetermined(statistics, heritability)
-    notes = [
-        _units_note(1.0 if exponent is None else exponent, tailoring.exponent != units.exponent),
-        "The noise variance is a share of the trait's" + ("." if fits_noise else ", and is held fixed."),
-        *_ld_notes(statistics, names or range(p)),
-    ]
-    doubts = [f"Heritability is undetermined, and withheld: {undetermined}."] if undetermined else []
-    if results.converged and not tailoring.has_settled:
-        doubts.append("The prior's dependence on annotations and frequency did not settle: treat it with caution.")
-    for doubt in doubts:
-        check.warn(doubt)
-    return SummaryFit(
-        parts,
-        layout,
-        notes + doubts,
-        set_aside=~statistics.kept,
-        shrinkage=statistics.shrinkage,
-        inflation=statistics.inflation,
-        unexplained=Lazy.of(float(results.sigma2 if undetermined else min(1 - heritability, results.sigma2))),
-        column_sd=None if se is None else spread,
-        undetermined=undetermined,
-        score_correlation=Lazy(lambda: score_correlation(results, statistics.population)),
-        annotation_effects=tailoring.enrichment,
-    )
+        def fit_of(statistics: SummaryStatistics) -> _Fitted:
+            return _fitted(statistics, noise, Tailoring(features, spread, units, spec), methods, options, names)
+
+        fitted = fit_of(statistics)
+        if (directions := confounded_directions(statistics, fitted.heritability)).any():
+            del fitted  # or two sets of draws would be held at once
+            fitted = fit_of(statistics.without(directions))
+        warn_of_doubts(fitted.problem, methods, fitted.results.parts)
+        return _reported(fitted, has_units=se is not None)

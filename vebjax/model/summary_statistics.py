@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -16,6 +16,15 @@ from vebjax.model.regression import Regression
 from vebjax.model.unequal_sizes import full_size, own_noise, reference_sizes, weighted, with_own_noise
 
 _PRODUCT_ENTRIES = 2**23  # of draws, that are multiplied by the LD at once
+_LEAST_EIGENVALUE = 1e-3  # of a direction across blocks: a part of the variants may have lost it
+
+
+class Structure(NamedTuple):
+    """The principal directions of the LD across blocks."""
+
+    values: np.ndarray  # their eigenvalues, (rank,)
+    vectors: np.ndarray  # as combinations of the loadings
+    z: np.ndarray  # the trait's z-score on each
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,6 +54,7 @@ class SummaryStatistics:
     ld: PackedLD
     ld_n: float | None
     progress: bool | None = None
+    removed: float = 0.0  # squared z-scores along directions that were taken out of z, which leave noise behind
 
     @cached_property
     def total(self) -> float:
@@ -86,18 +96,24 @@ class SummaryStatistics:
         return np.array([each.shrinkage for each in self.repairs])
 
     @cached_property
-    def along_structure(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each direction of the LD across blocks: its eigenvalue, and the trait's squared z-score along it."""
+    def structure(self) -> Structure:
         loadings = self.ld.loadings * self.kept[:, None]
         values, vectors = np.linalg.eigh(loadings.T @ loadings)
-        return values, (self._scaled_effects @ loadings @ vectors) ** 2 / values**2
+        is_left = values > _LEAST_EIGENVALUE
+        values, vectors = values[is_left], vectors[:, is_left]
+        return Structure(values, vectors, self._scaled_effects @ loadings @ vectors / values)
+
+    def without(self, directions: np.ndarray) -> Self:
+        """As if the GWAS had adjusted for the marked directions of `structure`."""
+        _, vectors, z = self.structure
+        along = self.ld.loadings @ (vectors @ (z * directions)) * np.sqrt(self.sizes / self._reference)
+        return dataclasses.replace(self, z=self.z - along, removed=self.removed + float(z**2 @ directions))
 
     @cached_property
     def inflation(self) -> np.ndarray:
         """For each block, the factor on the noise: the panel's error in R, times the effects that R is applied to."""
-        _, squares = self.along_structure
-        signals = np.array([each.signal for each in self.repairs]) + max(np.sum(squares - 1), 0)
-        return 1 + signals / (self.ld_n or np.inf)
+        across = max(np.sum(self.structure.z**2 - 1), 0) + self.removed
+        return 1 + (np.array([each.signal for each in self.repairs]) + across) / (self.ld_n or np.inf)
 
     @property
     def could_be_in_sample(self) -> bool:

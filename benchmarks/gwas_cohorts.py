@@ -98,12 +98,12 @@ class Traits(NamedTuple):
         return products**2 / squares / (self.genetic.var(axis=0) + 1 - self.heritability), products / squares
 
 
-def traits(cohort, shares, heritability, seed, exponent=1.0):
-    """`shares` of the effects are non-zero: (traits,), or (variants, traits). Their SDs go as genotypes' to −exponent."""
+def traits(cohort, shares, heritability, seed):
+    """`shares` of the effects are non-zero: (traits,), or (variants, traits)."""
     random = np.random.default_rng(seed)
     shape = len(cohort.study), np.shape(shares)[-1]
     effects = (
-        random.standard_normal(shape) * (random.random(shape) < shares) / spreads(cohort.study)[:, None] ** exponent
+        random.standard_normal(shape) * (random.random(shape) < shares) / spreads(cohort.study)[:, None]
     )
     genetic = scores(cohort.study, effects)
     factor = np.sqrt(heritability) / genetic.std(axis=0)

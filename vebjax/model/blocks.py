@@ -40,7 +40,9 @@ class BlockDesign(Design):
         return gram
 
     def times(self, vectors: np.ndarray) -> np.ndarray:
-        return self.ld.times(vectors * self.scale) * self.scale + vectors * self.extra
+        # In the precision of the draws, which may be many.
+        scale, extra = (each.astype(np.result_type(vectors, self.ld.dtype)) for each in (self.scale, self.extra))
+        return self.ld.times(vectors * scale) * scale + vectors * extra
 
     def strips(self) -> Iterator[Strip]:
         for number, block in enumerate(self.ld):

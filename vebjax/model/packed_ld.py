@@ -12,12 +12,14 @@ from vebjax.io import validation as check
 from vebjax.model.correlations import Strip
 from vebjax.model.linkage import Block
 from vebjax.numerics.batching import in_order
+from vebjax.numerics.devices import CORES
 
 PAGE = 2**26  # entries. A place is a page and an offset, since XLA's indices may have only 32 bits
 MARGIN = 512  # zeros at each end of a page, so that a window of so many entries may overhang any row
 # The integer that stands for 1. Eight bits would move the eigenvalues of 1,000 variants by 0.15; these, by 0.0006.
 ONE = 2**15 - 1
 _STRIP_ROWS = 64  # that share one range of columns
+_VARIANTS_A_CORE = 2048  # in a product, for a thread to repay its start
 _NEIGHBOURS = 6
 _POWER_STEPS, _NORM_MARGIN = 12, 1.3  # so many steps find about 0.9 of a rounding error's norm
 
@@ -74,7 +76,7 @@ def write_rows(file: IO[bytes], blocks: Iterable[Rounded], dtype: Any) -> Rows:
         start = edges[-1]
         for top in range(0, len(entries), _STRIP_ROWS):
             rows = entries[top : top + _STRIP_ROWS]
-            is_used = rows.any(axis=0)
+            is_used = np.count_nonzero(rows, axis=0) > 0
             is_used[top : top + len(rows)] = True
             first, last = np.flatnonzero(is_used)[[0, -1]]
             strip = np.ascontiguousarray(rows[:, first : last + 1])
@@ -152,7 +154,7 @@ class PackedLD(Sequence):
         return np.repeat(of_blocks, np.diff(self.rows.edges))
 
     def _strips(self, span: slice) -> Iterator[Strip]:
-        """Those of a block, as they are stored."""
+        """Those that start at these rows, as they are stored."""
         chosen = slice(*np.searchsorted(self.rows.strips[:, 0], [span.start, span.stop]))
         for top, height, left, width, place in self.rows.strips[chosen].tolist():
             yield Strip(top, left, self.rows.pages.ravel()[place : place + height * width].reshape(height, width))
@@ -182,18 +184,19 @@ class PackedLD(Sequence):
 
     def times(self, vectors: np.ndarray) -> np.ndarray:
         """Each row of `vectors`, (m, p), multiplied by the matrix."""
-        columns = np.ascontiguousarray(vectors.T, self.dtype)
-        products = np.empty_like(columns)
+        vectors = vectors.astype(self.dtype, copy=False)
+        products = np.empty(vectors.shape, self.dtype)
 
-        def multiply(number: int) -> None:
-            for strip in self._strips(self.span(number)):
-                np.matmul(strip.entries.astype(self.dtype), columns[strip.columns], out=products[strip.rows])
+        def multiply(span: slice) -> None:
+            for strip in self._strips(span):
+                products[:, strip.rows] = vectors[:, strip.columns] @ strip.entries.astype(self.dtype).T
 
-        list(self.over_blocks(multiply))
+        cuts = np.linspace(0, self.p, min(CORES, self.p // _VARIANTS_A_CORE + 1) + 1).astype(int)
+        list(in_order(multiply, map(slice, cuts[:-1], cuts[1:])))
         products *= unit_of(self.rows.pages.dtype)
         if len(self.signs):
-            products += self.loadings @ (self.signs[:, None] * (self.loadings.T @ columns))
-        return products.T
+            products += vectors @ self.loadings * self.signs @ self.loadings.T
+        return products
 
     @cached_property
     def neighbourhood(self) -> Neighbourhood:

@@ -23,7 +23,7 @@ class Enrichment(NamedTuple):
     def to_frame(self, level: float) -> "pd.DataFrame":
         import pandas as pd
 
-        columns = {}
+        columns: dict[str, np.ndarray] = {}
         for name, weights in _RATIOS.items():
             centre = self.estimates @ weights
             half = normal_quantile(level) * np.sqrt(self.covariances @ weights @ weights)

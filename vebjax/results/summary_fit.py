@@ -38,7 +38,7 @@ class SummaryFit(Fit):
     annotation_effects: Enrichment | None
 
     def variance_explained(self, level: float = 0.95) -> Explained:
-        """Heritability: the share of the trait's variance that these variants explain. NaN where it is `undetermined`."""
+        """The heritability that these variants explain, with an interval. It is NaN where it is `undetermined`."""
         estimate, low, high = super().variance_explained(level)
         if self.undetermined:
             return Explained(np.nan, np.nan, np.nan)

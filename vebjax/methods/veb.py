@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vebjax.estimation.likelihood import Fields, objective
+from vebjax.io.validation import TooLargeError
 from vebjax.methods.base import Method, Objection, Options
 from vebjax.methods.exact import solve_all
 from vebjax.methods.interference import Interference, relative_interference, rough_moments
@@ -40,7 +41,7 @@ def _fields_are_clean(problem: Regression, sigma2: np.ndarray) -> np.ndarray:
     """Whether the term that is ignored is small beside each field's own noise."""
     mean = relative_interference(problem, sigma2, np.mean).second_moment
     worst = relative_interference(problem, sigma2, np.max).second_moment
-    overlap = problem.design.overlaps.max()
+    overlap = problem.design.coupling.correlation_square.max()
     return (mean <= _MEAN_INTERFERENCE) & (worst <= _WORST_INTERFERENCE) & (overlap <= _OVERLAP)
 
 
@@ -88,9 +89,13 @@ class Veb(Method[Regression]):
         sigma2, p = problem.sigma2, problem.design.p
         if sigma2 is None and problem.n <= p + max(p, _NOISE_FREEDOM):
             return Objection.to_all(problem, "veb needs more rows")
-        if problem.design.overlaps.max() > _OVERLAP:  # first, since the other tests read the whole design
+        if problem.design.overlap.max() > _OVERLAP:  # which is known without XᵀX
             return Objection.to_all(problem, _BIASED)
-        sigma2 = problem.least_squares_variance() if sigma2 is None else sigma2
+        if sigma2 is None:
+            try:
+                sigma2 = problem.least_squares_variance()
+            except TooLargeError:
+                return Objection.to_all(problem, "veb needs least squares, for which the design is too large")
         return Objection(~_fields_are_clean(problem, sigma2), _BIASED)
 
     def objection_after(self, problem: Regression, posterior: Posterior) -> Objection:

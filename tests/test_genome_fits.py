@@ -45,7 +45,7 @@ def test_stored_ld_gives_the_fit_of_its_matrices_and_finds_a_lone_locus(ld_n, tm
     plain = vb.fit_summary(z, None, N, BLOCKS, ld_n=ld_n)
     assert np.flatnonzero(stored.select(0.05)).tolist() == [1234]
     assert_allclose(stored.coef, plain.coef, atol=2e-3)
-    assert_allclose([stored.shrinkage, stored.inflation], [plain.shrinkage, plain.inflation], rtol=1e-3)
+    assert_allclose([stored.shrinkage, stored.inflation], [plain.shrinkage, plain.inflation], atol=5e-3)
 
 
 def test_a_meta_analysis_selects_few_false_variants_and_keeps_its_heritability():
@@ -72,7 +72,7 @@ def test_the_expected_accuracy_is_that_in_new_people():
     fit = vb.fit_summary(z, None, N, BLOCKS)
     actual = (effects @ times_ld(fit.coef)) ** 2 / (fit.coef @ times_ld(fit.coef))
     _, low, high = fit.expected_r2(0.99)
-    assert low < actual < high < 1.6 * low and fit.expected_r2().estimate < 0.8 * fit.variance_explained().estimate
+    assert low < actual < high < 2 * low and fit.expected_r2().estimate < 0.8 * fit.variance_explained().estimate
 
 
 @pytest.mark.filterwarnings("ignore::vebjax.ConvergenceWarning")

@@ -16,7 +16,7 @@ from vebjax.methods.base import Method, Options
 from vebjax.methods.registry import MethodLike, methods_for
 from vebjax.model.packed_ld import PackedLD, checked_blocks
 from vebjax.model.regression import Regression
-from vebjax.model.summary_statistics import SummaryStatistics
+from vebjax.model.summary_statistics import REGION, SummaryStatistics
 from vebjax.numerics.precision import Lazy, precision
 from vebjax.priors.base import Fixed
 from vebjax.priors.spec import Bounds, PriorSpec
@@ -26,8 +26,6 @@ from vebjax.results.layout import Layout
 from vebjax.results.summary_fit import SummaryFit
 
 Standardize = bool | Literal["auto"]
-# Variants, up to which LD is kept in double precision, and blocks may be all of the sample's own LD.
-_REGION = 4096
 _FEWEST_FOR_EXPONENT = 1000  # variants: fewer hold too few effects to show it, and the test would only cost time
 _NAMED = 10  # variants that a note lists
 
@@ -79,7 +77,7 @@ def _checked_ld(ld: Any, p: int, progress: bool | None) -> PackedLD:
         is_one_matrix = hasattr(ld, "iloc") or (len(ld) and np.ndim(ld[0]) == 1)
         blocks = [ld] if is_one_matrix else ld
         each = progress_bar(progress, checked_blocks(blocks, "ld"), total=len(blocks), desc="reading the LD")
-        ld = PackedLD.of(each, np.float64 if p <= _REGION else np.int16)
+        ld = PackedLD.of(each, np.float64 if p <= REGION else np.int16)
     check.same_length("ld", ld.p, "beta", p, "variants")
     return ld
 
@@ -139,9 +137,7 @@ def _fitted(
     options: Options,
     names: list | None,
 ) -> _Fitted:
-    # A genome's blocks leave out the chance correlations between them, so other blocks' effects are noise too.
-    is_whole = len(statistics.ld) == 1 or statistics.ld.p <= _REGION
-    if noise is None and not (is_whole and statistics.could_be_in_sample):
+    if noise is None and not statistics.could_be_in_sample:
         noise = np.ones(1)
     problem = statistics.regression(noise)
     parts, scale = tailoring.fit(problem, methods, options), tailoring.scale

@@ -12,8 +12,7 @@ from vebjax.cli import inputs, options
 from vebjax.cli.outputs import check_prefix, checkpoint_folder, describe, write_outputs
 from vebjax.genetics import phenotypes
 from vebjax.genetics.genotypes import Genotypes
-from vebjax.genetics.screening import wanted_ids
-from vebjax.genetics.variants import VARIANT_COLUMNS
+from vebjax.genetics.variants import VARIANT_COLUMNS, wanted_ids
 from vebjax.io.headers import key
 from vebjax.io.tables import Table, read_table
 from vebjax.priors.families import FAMILIES

@@ -9,7 +9,9 @@ import numpy as np
 _KEPT_SHARE = 0.8
 _MOST_SAMPLES = 2000  # whose kinship is decomposed, in a few seconds
 _MOST_LOADINGS = 2**25  # variants times directions: 134 MB
-_LEAST_EXCESS, _CHANCE = 0.15, 3.0  # of variance along a direction: as a share of the mean, and in SDs of its noise
+# The excess variance that a direction must show: as a share of the mean, and in SDs of its noise. A pair of siblings
+# gives ½, and says nothing of a study that lacks their family.
+_LEAST_EXCESS, _CHANCE = 0.6, 3.0
 _FEWEST_SAMPLES = 8  # below which that noise cannot be measured
 
 Blocks = Callable[[], Iterable[np.ndarray]]

@@ -60,8 +60,7 @@ class BlockDesign(Design):
     def rescaled(self, scale: np.ndarray) -> Self:
         return type(self)(self.ld, self.scale / scale, self.extra / scale**2)
 
-    @cached_property
-    def overlap(self) -> np.ndarray:
+    def _overlap(self) -> np.ndarray:
         """With each variant's own shrinkage standing in for that of its partners."""
         return self.ld.neighbourhood.overlaps * (1 - self.extra * self.inverse_norms**2) ** 2 * (self.scale > 0)
 

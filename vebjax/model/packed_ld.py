@@ -189,7 +189,7 @@ class PackedLD(Sequence):
 
         def multiply(span: slice) -> None:
             for strip in self._strips(span):
-                products[:, strip.rows] = vectors[:, strip.columns] @ strip.entries.astype(self.dtype).T
+                products[..., strip.rows] = vectors[..., strip.columns] @ strip.entries.astype(self.dtype).T
 
         cuts = np.linspace(0, self.p, min(CORES, self.p // _VARIANTS_A_CORE + 1) + 1).astype(int)
         list(in_order(multiply, map(slice, cuts[:-1], cuts[1:])))

@@ -15,6 +15,8 @@ from vebjax.model.packed_ld import PackedLD
 from vebjax.model.regression import Regression
 from vebjax.model.unequal_sizes import full_size, own_noise, reference_sizes, weighted, with_own_noise
 
+REGION = 4096  # variants, up to which LD is small enough to be treated as one matrix in double precision
+_SMALL_SHARE = 0.02  # of the trait's variance
 _PRODUCT_ENTRIES = 2**23  # of draws, that are multiplied by the LD at once
 _LEAST_EIGENVALUE = 1e-3  # of a direction across blocks: a part of the variants may have lost it
 
@@ -117,8 +119,13 @@ class SummaryStatistics:
 
     @property
     def could_be_in_sample(self) -> bool:
-        """Whether all variants have one size, and the blocks together explain no more than y holds."""
-        return np.ptp(self.sizes) == 0 and sum(each.explained for each in self.repairs) <= 1.001 * self.total
+        """Whether the LD could be all of the sample's own, so that σ² can be fitted.
+
+        Blocks leave out the chance correlations between them, which make other blocks' effects noise too.
+        """
+        explained = sum(each.explained for each in self.repairs)
+        is_whole = len(self.ld) == 1 or (self.ld.p <= REGION and explained - self.ld.p <= _SMALL_SHARE * self.total)
+        return is_whole and np.ptp(self.sizes) == 0 and explained <= 1.001 * self.total
 
     @property
     def correlations(self) -> LiveCorrelations:

@@ -26,9 +26,7 @@ _KERNEL_OPTIONS = {
 }
 # Operations that XLA writes out as plain loops. A product counts only between two vectors.
 _ARITHMETIC = frozenset(
-    "abs add and broadcast_in_dim clamp concatenate convert_element_type copy custom_jvp_call div dynamic_slice eq erf "
-    "exp expm1 ge gt integer_pow iota jit le log log1p logistic lt max min mul ne neg not or pow reduce_max reduce_sum "
-    "reshape rsqrt select_n sign slice sqrt square squeeze stop_gradient sub tanh".split()
+    ["abs", "add", "and", "broadcast_in_dim", "clamp", "concatenate", "convert_element_type", "copy", "custom_jvp_call", "div", "dynamic_slice", "eq", "erf", "exp", "expm1", "ge", "gt", "integer_pow", "iota", "jit", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "reduce_max", "reduce_sum", "reshape", "rsqrt", "select_n", "sign", "slice", "sqrt", "square", "squeeze", "stop_gradient", "sub", "tanh"]
 )
 
 

@@ -102,7 +102,7 @@ def height(options):
 def sizes(options):
     """Half the variants lack one and the same part of the people, as in a meta-analysis."""
     cohort, n = people(options.data, 1), PEOPLE[0]
-    traits = cohorts.traits(cohort, np.repeat([0.002, 0.01], 8), HERITABILITY, seed=1)
+    traits = cohorts.traits(cohort, np.repeat([0.005, 0.01], 6), HERITABILITY, seed=1)
     whole = cohorts.marginal(cohort.study, traits.values)
     is_short = np.random.default_rng(0).random(len(cohort.study)) < 0.5
     with workspace(options, "humans1") as folder:
@@ -176,7 +176,7 @@ def humans(options):
 
 def coverage(options):
     cohort = people(options.data, 3)
-    traits = cohorts.traits(cohort, np.repeat(SHARES, 7), HERITABILITY, seed=4)
+    traits = cohorts.traits(cohort, np.repeat(SHARES, 5), HERITABILITY, seed=4)
     with workspace(options, "humans3") as folder:
         _, fits, weights = fit_each(
             *cohorts.marginal(cohort.study, traits.values), PEOPLE[0], stored_ld(cohort, folder)

@@ -11,7 +11,8 @@ _MOST_SAMPLES = 2000  # whose kinship is decomposed, in a few seconds
 _MOST_LOADINGS = 2**25  # variants times directions: 134 MB
 # The excess variance that a direction must show: as a share of the mean, and in SDs of its noise. A pair of siblings
 # gives ½, and says nothing of a study that lacks their family.
-_LEAST_EXCESS, _CHANCE = 0.6, 3.0
+_CLEAR_EXCESS, _CHANCE = 0.6, 3.0
+_WEAK_EXCESS = 0.15  # each clear direction brings one that shows only this: mice need them, for their smaller families
 _FEWEST_SAMPLES = 8  # below which that noise cannot be measured
 
 Blocks = Callable[[], Iterable[np.ndarray]]
@@ -26,7 +27,11 @@ def _replicated(first: np.ndarray, second: np.ndarray) -> int:
         variances += np.sum(directions * (other @ directions), axis=0)
     excess = variances / variances.mean() - 1
     noise = np.diff(excess[len(excess) // 2 :]).std() / np.sqrt(2)
-    return int(np.argmax(np.append(0, np.cumsum(excess - max(_LEAST_EXCESS, _CHANCE * noise)))))
+
+    def count(least: float) -> int:
+        return int(np.argmax(np.append(0, np.cumsum(excess - max(least, _CHANCE * noise)))))
+
+    return min(2 * count(_CLEAR_EXCESS), count(_WEAK_EXCESS))
 
 
 def shared_directions(blocks: Blocks, sizes: np.ndarray, samples: int) -> np.ndarray:

@@ -5,6 +5,7 @@ unasked. Before, it must be asked.
 """
 
 import contextvars
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -25,8 +26,10 @@ _KERNEL_OPTIONS = {
     "xla_cpu_multi_thread_eigen": False,
 }
 # Operations that XLA writes out as plain loops. A product counts only between two vectors.
-_ARITHMETIC = frozenset(
-    ["abs", "add", "and", "broadcast_in_dim", "clamp", "concatenate", "convert_element_type", "copy", "custom_jvp_call", "div", "dynamic_slice", "eq", "erf", "exp", "expm1", "ge", "gt", "integer_pow", "iota", "jit", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "reduce_max", "reduce_sum", "reshape", "rsqrt", "select_n", "sign", "slice", "sqrt", "square", "squeeze", "stop_gradient", "sub", "tanh"]
+_ARITHMETIC = re.compile(
+    "abs|add|and|broadcast_in_dim|clamp|concatenate|convert_element_type|copy|custom_jvp_call|div|dynamic_slice|eq|erf|"
+    "exp|expm1|ge|gt|integer_pow|iota|jit|le|log|log1p|logistic|lt|max|min|mul|ne|neg|not|or|pow|reduce_max|reduce_sum|"
+    "reshape|rsqrt|select_n|sign|slice|sqrt|square|squeeze|stop_gradient|sub|tanh"
 )
 
 
@@ -36,7 +39,8 @@ def is_arithmetic(jaxpr: Any) -> bool:
     def is_allowed(equation: Any) -> bool:
         if equation.primitive.name == "dot_general":
             return all(operand.aval.ndim == 1 for operand in equation.invars)
-        return equation.primitive.name in _ARITHMETIC and all(map(is_arithmetic, jaxprs_in_params(equation.params)))
+        inner = jaxprs_in_params(equation.params)
+        return bool(_ARITHMETIC.fullmatch(equation.primitive.name)) and all(map(is_arithmetic, inner))
 
     return all(map(is_allowed, jaxpr.eqns))
 

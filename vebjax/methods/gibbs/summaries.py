@@ -1,6 +1,7 @@
 """From a sampler's draws to its posterior. `draws` is a `Snapshot` of NumPy arrays, (problems, draws, ...)."""
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -81,24 +82,30 @@ def _sandwich_ratio(spec: PriorSpec, parameters: dict, draws: Any, t: np.ndarray
     return np.median(ratios, axis=0)
 
 
+def _pieces(draws: Any) -> Iterator[tuple[int, slice]]:
+    """A problem and some of its draws, few enough that arrays of their size are small beside them all."""
+    problems, count, p = draws.beta.shape
+    step = max(_PRODUCT_ENTRIES // p, 1)
+    return ((r, slice(first, first + step)) for r, first in itertools.product(range(problems), range(0, count, step)))
+
+
 def _fields(problem: Regression, draws: Any) -> np.ndarray:
     """Each coefficient's field in each draw, given the others."""
     design, t = problem.design, np.empty_like(draws.beta)
-    step = max(_PRODUCT_ENTRIES // design.p, 1)
-    for r, first in itertools.product(range(len(t)), range(0, t.shape[1], step)):
-        place = np.s_[r, first : first + step]
-        others = design.times(draws.beta[place]) - design.diagonal * draws.beta[place]
-        t[place] = (problem.xty[r] - others) / draws.sigma2[place][:, None]
+    for r, some in _pieces(draws):
+        others = design.times(draws.beta[r, some]) - design.diagonal * draws.beta[r, some]
+        t[r, some] = (problem.xty[r] - others) / draws.sigma2[r, some, None]
     return t
 
 
 def _share_explained(problem: Regression, draws: Any, t: np.ndarray) -> np.ndarray:
-    shares = []
-    for r, beta in enumerate(draws.beta):
+    shares = np.empty(draws.sigma2.shape)
+    for r, some in _pieces(draws):
         # Each draw's fields hold XᵀXβ, which saves a product with the design.
-        product = problem.xty[r] - t[r] * draws.sigma2[r, :, None] + problem.design.diagonal * beta
-        shares.append(problem.share_explained(r, beta * product, beta))
-    return np.stack(shares)
+        beta = draws.beta[r, some]
+        product = problem.xty[r] - t[r, some] * draws.sigma2[r, some, None] + problem.design.diagonal * beta
+        shares[r, some] = problem.share_explained(r, beta * product, beta)
+    return shares
 
 
 def sampled_posterior(problem: Regression, spec: PriorSpec, options: Options, outcome: Outcome) -> SampledPosterior:

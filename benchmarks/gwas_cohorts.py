@@ -102,9 +102,7 @@ def traits(cohort, shares, heritability, seed):
     """`shares` of the effects are non-zero: (traits,), or (variants, traits)."""
     random = np.random.default_rng(seed)
     shape = len(cohort.study), np.shape(shares)[-1]
-    effects = (
-        random.standard_normal(shape) * (random.random(shape) < shares) / spreads(cohort.study)[:, None]
-    )
+    effects = random.standard_normal(shape) * (random.random(shape) < shares) / spreads(cohort.study)[:, None]
     genetic = scores(cohort.study, effects)
     factor = np.sqrt(heritability) / genetic.std(axis=0)
     values = factor * genetic + np.sqrt(1 - heritability) * random.standard_normal(genetic.shape)

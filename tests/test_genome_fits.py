@@ -1,5 +1,7 @@
 """Whole fits of summary statistics, against the simulated truth. Nearly all have 2,000 variants, to share programs."""
 
+import warnings
+
 import jax
 import numpy as np
 import pandas as pd
@@ -86,8 +88,9 @@ def test_relatives_do_not_multiply_heritability(tmp_path):
     fit = vb.fit_summary(*marginal(study, y), 1000, ld, max_sweeps=300)
     # With so few families the noise is raised more than it need be, which errs towards shrinking.
     assert 0.2 < fit.variance_explained().estimate < 0.65 and 0.7 < np.polyfit(study @ fit.coef, y, 1)[0] < 2
-    with pytest.warns(vb.VebjaxWarning, match="more than the trait's whole variance"):
-        vb.fit_summary(*marginal(study, y), 1000, list(ld), ld_n=400, max_sweeps=300)
+    with warnings.catch_warnings(action="ignore"):
+        apart = vb.fit_summary(*marginal(study, y), 1000, list(ld), ld_n=400, max_sweeps=300)
+    assert np.polyfit(study @ apart.coef, y, 1)[0] < 0.6
 
 
 @pytest.mark.filterwarnings("ignore::vebjax.ConvergenceWarning")

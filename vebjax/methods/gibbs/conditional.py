@@ -27,7 +27,8 @@ class _Expansion(NamedTuple):
 
 def _expansion(hyper: Hyperprior, beta: Array, is_real: Array, z: Array) -> _Expansion:
     def log_probs(z: Array) -> tuple[Array, Array]:
-        terms = jnp.where(is_real, jax.vmap(hyper.decode(z).for_sampling().law().log_prob)(beta), 0)
+        law_of = hyper.decode(z).for_sampling().laws()
+        terms = jnp.where(is_real, jax.vmap(lambda j, b: law_of(j).log_prob(b))(jnp.arange(len(beta)), beta), 0)
         return terms, terms
 
     scores, terms = jax.jacfwd(log_probs, has_aux=True)(z)
@@ -38,7 +39,7 @@ def _expansion(hyper: Hyperprior, beta: Array, is_real: Array, z: Array) -> _Exp
 
 
 def conditional_move(hyper: Hyperprior, beta: Array, is_real: Array, z: Array, randoms: MoveRandoms) -> Array:
-    """The new z, for a prior whose law is the same for every coefficient."""
+    """The new z."""
     here = _expansion(hyper, beta, is_real, z)
     noise, _ = eliminate(here.metric, jnp.sum(here.root * randoms.step, axis=1))
     step = here.drift + noise

@@ -121,9 +121,9 @@ def command(options, n, chromosomes, seconds_target, memory_target):
         folder = Path(name)
         truth = cohort(options, folder, n, chromosomes)
         arguments = [sys.executable, "-m", "vebjax", "fit", "all.bed", "--pheno", "y.tsv", "--out", "result"]
-        cold = os.environ | {"XDG_CACHE_HOME": name, "VEBJAX_CACHE_DIR": name}
+        cold = os.environ | {"VEBJAX_CACHE_DIR": name}
         seconds, (_, status, usage) = timed(lambda: os.wait4(subprocess.Popen(arguments, cwd=folder, env=cold).pid, 0))
-        fit = vb.load(folder / "result.npz")
+        fit = vb.load(folder / "result.fit.npz")
         print(f"{n} × {len(fit.coef)}: exit status {status}, converged {fit.converged} in {fit.steps} passes")
         report("seconds", seconds, most=seconds_target)
         report("GB", usage.ru_maxrss * 1024 / 1e9, most=memory_target)

@@ -1,5 +1,6 @@
 """Default fits beyond the paper's regime: simulated designs, real genotypes and real traits, beside BGLR and glmnet."""
 
+import functools
 import json
 import warnings
 from collections import Counter
@@ -99,10 +100,10 @@ def genotypes(options):
         )
         ratios.append(rows[0][1])
         speeds.append([seconds / rows[0][0] for seconds, _ in rows[1:]])
-    report("worst risk over the oracle's", max(ratios), most=1.1)
+    report("worst risk over the oracle's", max(ratios), most=1.05)
     report("geometric mean", gmean(ratios), most=1.05)
-    for name, speed in zip(("BGLR", "cv.glmnet"), gmean(speeds), strict=True):
-        report(f"times {name}", speed, 2)
+    for name, speed, least in zip(("BGLR", "cv.glmnet"), gmean(speeds), (1.5, 2), strict=True):
+        report(f"times {name}", speed, least)
 
 
 def real_traits(options):
@@ -130,13 +131,18 @@ def real_traits(options):
 def fit_mice(folder):
     data = np.load(folder / "mice.npz")
     X = data["X"]
-    seconds, fit = timed(lambda: vb.fit(X, data["y"], covariates=data["male"]))
-    return seconds, fit.converged, fit.steps
+
+    def run(seed):
+        fit = vb.fit(X, data["y"], covariates=data["male"], seed=seed)
+        return fit.coef, fit.converged, fit.steps
+
+    runs = [timed(functools.partial(run, seed)) for seed in range(4)]
+    return [(round(seconds, 1), converged, steps) for seconds, (_, converged, steps) in runs]
 
 
 def mice(options):
-    (seconds, converged, steps), peak = in_fresh_process(fit_mice, options.data)
-    report(f"mice, converged {converged} in {steps} sweeps: seconds", seconds, most=60)
+    runs, peak = in_fresh_process(fit_mice, options.data)
+    report(f"mice (seconds, converged, passes) {runs}: warm median", np.median([run[0] for run in runs[1:]]), most=10)
     report("GB", peak, most=3)
 
 

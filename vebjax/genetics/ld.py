@@ -1,33 +1,23 @@
-"""Blocks of LD from a panel's genotypes, cut where it is weakest and cached on disk."""
+"""LD from a panel's genotypes, in blocks that are cut where it is weakest, and the cache that keeps it."""
 
-import zlib
-from collections.abc import Callable, Sequence
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import pandas as pd
+import platformdirs
 
-from vebjax.io.files import replacing, require_writable
+from vebjax.genetics.stored_ld import DamagedError, PanelBlock, StoredLD, write_ld
+from vebjax.genetics.structure import shared_directions
 from vebjax.io.progress import progress_bar
 
 _WINDOW = 250  # variants on either side of a cut whose LD counts against it
 _STRONG = 10  # times the r² that chance alone gives
-_CHECKSUM_BYTES = 4
 
 Counts = Callable[[np.ndarray], np.ndarray]
-
-
-class Blocks(Sequence):
-    """LD matrices in a folder, each read only when it is asked for."""
-
-    def __init__(self, folder: Path, count: int) -> None:
-        self.folder, self.count_ = folder, count
-
-    def __len__(self) -> int:
-        return self.count_
-
-    def __getitem__(self, index: Any) -> Any:
-        return np.load(self.folder / f"{range(len(self))[index]}.npy", mmap_mode="r")
+Cache = str | os.PathLike | None
 
 
 def cut_points(costs: np.ndarray, largest: int) -> np.ndarray:
@@ -62,42 +52,45 @@ def _cut_costs(counts_of: Counts, variants: np.ndarray) -> np.ndarray:
     return np.maximum(np.cumsum(changes)[:-1], 0)
 
 
-def _checksum(data: bytes | memoryview) -> bytes:
-    return zlib.crc32(data).to_bytes(_CHECKSUM_BYTES)
-
-
-def _is_intact(path: Path) -> bool:
-    data = memoryview(path.read_bytes() if path.is_file() else b"")
-    return len(data) > _CHECKSUM_BYTES and _checksum(data[:-_CHECKSUM_BYTES]) == data[-_CHECKSUM_BYTES:]
-
-
-def _store(path: Path, array: np.ndarray) -> None:
-    """With a checksum after the array, which NumPy ignores. Each file appears whole, so runs can share a folder."""
-    with replacing(path) as (draft,), draft.open("w+b") as file:
-        np.save(file, array)
-        file.seek(0)
-        file.write(_checksum(file.read()))
-
-
-def cached_blocks(
-    folder: Path, counts_of: Counts, stretches: list[np.ndarray], largest: int, progress: bool | None
-) -> Blocks:
-    """Correlation matrices in single precision. Any that the folder lacks, or holds damaged, are computed.
+def panel_blocks(
+    counts_of: Counts, samples: int, stretches: list[np.ndarray], largest: int, progress: bool | None
+) -> Iterator[PanelBlock]:
+    """The correlations of each block, and its part of the LD across blocks.
 
     Args:
-        folder: the cache of these genotypes, variants and block size, and of no others.
         counts_of: gives the (samples, variants) genotypes of some variants.
+        samples: how many there are.
         stretches: the variants of each chromosome, in order.
         largest: the most variants in a block.
-        progress: whether to show a bar.
+        progress: whether to show bars.
     """
-    if not _is_intact(sizes_file := folder / "sizes.npy"):
-        require_writable(folder)
-        cuts = [np.append(cut_points(_cut_costs(counts_of, each), largest), len(each)) for each in stretches]
-        _store(sizes_file, np.concatenate(list(map(np.diff, cuts))))
-    blocks = np.split(np.concatenate(stretches), np.cumsum(np.load(sizes_file))[:-1])
-    for number, block in enumerate(progress_bar(progress, blocks, desc="LD blocks")):
-        if not _is_intact(path := folder / f"{number}.npy"):
-            columns = _normalized(counts_of(block))
-            _store(path, (columns.T @ columns).astype(np.float32))
-    return Blocks(folder, len(blocks))
+    blocks = []
+    for stretch in progress_bar(progress, stretches, desc="cutting the LD"):
+        blocks += np.split(stretch, cut_points(_cut_costs(counts_of, stretch), largest)[1:])
+
+    def each_block(label: str = "structure") -> Iterator[np.ndarray]:
+        return (_normalized(counts_of(block)) for block in progress_bar(progress, blocks, desc=label))
+
+    directions = shared_directions(each_block, np.array([len(block) for block in blocks]), samples)
+    for columns in each_block("LD blocks"):
+        correlations = columns.T @ columns
+        np.fill_diagonal(correlations, 1)  # for a variant that does not vary, too
+        yield PanelBlock(correlations, columns.T @ directions)
+
+
+def cached_ld(cache: Cache, key: bytes, blocks: Iterable[PanelBlock], ld_n: float | None) -> StoredLD:
+    """The LD that `key` stands for. `blocks` is read only if the cache lacks it, or holds it damaged."""
+    folder = Path(cache or platformdirs.user_cache_path("vebjax") / "ld") / hashlib.sha256(key).hexdigest()[:24]
+    try:
+        return StoredLD(folder)
+    except DamagedError:
+        write_ld(folder, blocks, ld_n, pd.DataFrame())
+        return StoredLD(folder)
+
+
+def ld_among(ld: StoredLD, variants: np.ndarray, cache: Cache, progress: bool | None) -> StoredLD:
+    """That of some of its variants, in rising order. Eigenvectors do not carry over to a part, so it is stored anew."""
+    if len(variants) == ld.p:
+        return ld
+    key = np.append(ld.checksums, variants).astype(np.int64).tobytes()
+    return cached_ld(cache, key, progress_bar(progress, ld.blocks_among(variants), desc="LD blocks"), ld.ld_n)

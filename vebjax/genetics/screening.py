@@ -1,9 +1,6 @@
 """Which rows of a GWAS to fit: align them, check each file, and drop the doubtful and the unwanted."""
 
-import os
-import re
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +9,12 @@ import pandas as pd
 from vebjax.genetics import checks
 from vebjax.genetics.alignment import aligned_rows
 from vebjax.genetics.matching import NOT_IN_PANEL, OTHER_ALLELES
-from vebjax.genetics.panel import Panel
-from vebjax.io.files import open_text
+from vebjax.genetics.panel import LEAST_SD, Panel
+from vebjax.genetics.stored_ld import StoredLD
+from vebjax.genetics.variants import Extract, wanted_ids
 
 _SMALL_SAMPLE, _USUAL_QUANTILE = 0.5, 0.9  # a row goes if its n is under half of what a tenth of the rows exceed
 FREQUENCY_GAP = 0.2  # five standard errors or more, in a panel of 80
-_LEAST_SD = 1e-9
-
-Extract = str | os.PathLike | Iterable[str] | None
 
 
 class Filters(NamedTuple):
@@ -50,14 +45,6 @@ class Screened(NamedTuple):
         reason = self.reason.cat.add_categories(why)
         reason.iloc[rows] = why
         return self._replace(reason=reason)
-
-
-def wanted_ids(extract: str | os.PathLike | Iterable[str]) -> list[str]:
-    """IDs in lower case, from a list or from a file of them."""
-    if isinstance(extract, str | os.PathLike):
-        with open_text(Path(extract)) as file:
-            return re.findall(r'[^\s,"]+', file.read().lower())
-    return [name.lower() for name in extract]
 
 
 def _files(sumstats: pd.DataFrame) -> Iterator[tuple[str, np.ndarray]]:
@@ -116,7 +103,7 @@ def _unwanted(sumstats: pd.DataFrame, table: pd.DataFrame, filters: Filters) -> 
 
 
 def screen(
-    sumstats: pd.DataFrame, panel: Panel, filters: Filters, keep_ambiguous: bool, increasing_alleles: bool
+    sumstats: pd.DataFrame, panel: Panel | StoredLD, filters: Filters, keep_ambiguous: bool, increasing_alleles: bool
 ) -> Screened:
     """Give every row its place in the panel, or a reason to go. The arguments are those of `fit_gwas`."""
     table, reason = aligned_rows(sumstats, panel.variants, keep_ambiguous)
@@ -127,7 +114,7 @@ def screen(
     problems = _unwanted(sumstats, table, filters) | {
         "missing sample size": ~(table["n"] > 2) | np.isinf(table["n"]),
         "sample size under half the usual": table["n"] < _SMALL_SAMPLE * table["n"].quantile(_USUAL_QUANTILE),
-        "does not vary in the panel": table["sd"] < _LEAST_SD,
+        "does not vary in the panel": table["sd"] < LEAST_SD,
         "allele frequency differs from the panel's": abs(table["frequency"] - table["panel_frequency"]) > FREQUENCY_GAP,
     }
     screened = Screened(table, reason)

@@ -61,8 +61,6 @@ class Regression(Problem):
 
     def share_explained(self, response: int, energies: np.ndarray, beta: np.ndarray) -> np.ndarray:
         """‖Xβ‖² / (‖Xβ‖² + ‖y − Xβ‖²) for each row of `beta`. `energies` holds the terms βⱼ(XᵀXβ)ⱼ."""
-        if self.inflation is not None:
-            return energies @ self.inflation / self.yty[response]
         energy = energies.sum(axis=1)
         return energy / (self.yty[response] - 2 * beta @ self.xty[response] + 2 * energy)
 

@@ -6,12 +6,14 @@ unasked. Before, it must be asked.
 
 import contextvars
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 
 from vebjax.numerics.devices import on_cpu
 from vebjax.numerics.programs import CompilerOptions, Jitted
@@ -25,6 +27,24 @@ _KERNEL_OPTIONS: CompilerOptions = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter",
     "xla_cpu_multi_thread_eigen": False,
 }
+# Operations that XLA writes out as plain loops. A product counts only between two vectors.
+_ARITHMETIC = re.compile(
+    "abs|add|and|broadcast_in_dim|clamp|concatenate|convert_element_type|copy|custom_jvp_call|div|dynamic_slice|eq|erf|"
+    "exp|expm1|ge|gt|integer_pow|iota|jit|le|log|log1p|logistic|lt|max|min|mul|ne|neg|not|or|pow|reduce_max|reduce_sum|"
+    "reshape|rsqrt|select_n|sign|slice|sqrt|square|squeeze|stop_gradient|sub|tanh"
+)
+
+
+def is_arithmetic(jaxpr: Any) -> bool:
+    """Whether traced code may stand in a kernel."""
+
+    def is_allowed(equation: Any) -> bool:
+        if equation.primitive.name == "dot_general":
+            return all(operand.aval.ndim == 1 for operand in equation.invars)
+        inner = jaxprs_in_params(equation.params)
+        return bool(_ARITHMETIC.fullmatch(equation.primitive.name)) and all(map(is_arithmetic, inner))
+
+    return all(map(is_allowed, jaxpr.eqns))
 
 
 def _must_ask() -> bool:

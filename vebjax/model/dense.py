@@ -15,7 +15,7 @@ from vebjax.model.operators import BLOCK, Columns, Gram, Neighbours, Operator, i
 from vebjax.model.resolvents import Spectrum
 from vebjax.numerics.arrays import aligned_zeros, as_inputs
 
-_STRIP_ENTRIES = 2**22  # of XᵀX, held at once
+_STRIP_ENTRIES = 2**16  # of XᵀX, worked on at once, so that temporary arrays stay in a cache
 _COLUMNS_A_PASS = 100  # forming XᵀX takes about as long as p/100 passes over X, which wait on memory
 _PROBES = 32  # random vectors, which give each row's sum of squares to within about a quarter
 _FEW_PROBES = 16  # and to within a third
@@ -35,7 +35,7 @@ class GramDesign(Design):
         return vectors @ self.gram
 
     def strips(self) -> Iterator[Strip]:
-        step = max(_STRIP_ENTRIES // self.p, 1)
+        step = max(_STRIP_ENTRIES // self.p, 8)
         return (Strip(top, 0, self.gram[top : top + step]) for top in range(0, self.p, step))
 
     def operator(self, passes: float = np.inf) -> Operator:

@@ -80,7 +80,7 @@ class Gibbs(Method[Regression]):
     def run(self, problem: Regression, spec: PriorSpec, options: Options) -> SampledPosterior:
         hyper = self._hyperprior(problem, spec)
         factor = problem.design.factor(problem.n) if _collapses(problem, hyper) else None
-        dispatcher = Dispatcher(problem.design, factor, hyper, options.seed)
+        dispatcher = Dispatcher(problem, factor, hyper, options.seed)
         count, p, lengths = len(problem), problem.design.p, _lengths(problem, dispatcher, options)
         kept = int(np.clip(_STORED // (count * p), _FEWEST_KEPT, lengths.least * options.chains))
         working = 4 * lengths.capacity * options.chains * p

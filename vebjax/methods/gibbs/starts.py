@@ -12,8 +12,8 @@ from vebjax.estimation.hyperprior import Hyperprior
 from vebjax.estimation.likelihood import Fields, objective
 from vebjax.model.regression import Regression
 from vebjax.numerics.arrays import Array, rows
-from vebjax.numerics.batching import run_batch
 from vebjax.numerics.linalg import eliminate
+from vebjax.numerics.padding import Padding
 from vebjax.priors.base import Prior
 from vebjax.priors.field_summary import FieldSummary
 from vebjax.priors.spike_slab import sparse_starts
@@ -58,7 +58,7 @@ def _scattered_weights(weights: Array, offsets: Array) -> Array:
     return jax.nn.softmax(jnp.log(0.9 * weights + 0.1 / len(weights)) + lean)
 
 
-def _least_null_odds(p: int, n: Array) -> Array:
+def _least_null_odds(p: Array, n: Array) -> Array:
     """Other columns make marginal fields look dense.
 
     With about as many effects as rows the likelihood is flat in their share, and a chain that starts there needs
@@ -93,7 +93,7 @@ def _centre(hyper: Hyperprior, fields: Fields, n: Array) -> Array:
     if not (prior.coefficients and prior.has_null and prior.is_closed_form):
         return z
     null_weights, sds = sparse_starts(FieldSummary(*fields))
-    odds = jnp.maximum(null_weights / (1 - null_weights), _least_null_odds(len(fields.t), n))
+    odds = jnp.maximum(null_weights / (1 - null_weights), _least_null_odds(jnp.sum(fields.d > 0), n))
     points = jax.vmap(lambda *target: _matched(hyper, z, *target))(odds, sds)
     return points[jnp.nanargmax(lax.map(lambda point: objective(hyper.decode(point), fields), points))]
 
@@ -106,7 +106,7 @@ def _scattered_theta(
     # Rotating the order keeps the chains off a single line.
     z = centre + reach * jnp.stack([jnp.roll(offsets, k) for k in range(len(centre))], axis=1)
     if may_thin and spec.sparsity_index is not None:
-        odds = _least_null_odds(len(summary.t), n)
+        odds = _least_null_odds(summary.size, n)
         z = z.at[:, spec.sparsity_index].max(jnp.log(odds) + _SCATTER * (offsets + 1) / 2)
     # A prior that is too narrow for some columns hides their effects, so one chain begins wide enough for all.
     # A mixture's components are left alone, since one that is too wide would stay empty.
@@ -132,4 +132,8 @@ def _first_points(hyper: Hyperprior, n: Array, offsets: Array, unit: Array, t: A
 def first_points_of(problem: Regression, hyper: Hyperprior, units: np.ndarray, chains: int) -> Start:
     """Stacked over the problems, each of which has its own unit for the hyperprior."""
     shared = hyper, float(problem.n), np.linspace(-1, 1, chains)
-    return run_batch(_first_points, shared, (units, *problem.fields(problem.null_variance)), singly=True)
+    padding = Padding.of(hyper.spec.prior, (1, problem.design.p))
+    starts = padding.run(
+        _first_points, shared, (units, *padding.add(problem.fields(problem.null_variance))), singly=True
+    )
+    return starts._replace(beta=padding.cut(starts.beta))

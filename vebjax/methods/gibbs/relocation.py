@@ -37,8 +37,8 @@ class BlockProblem(NamedTuple):
 
 
 def _slab_precision(law: Mixture, d: Array) -> Array:
-    """Of the normal law that stands in for the slab."""
-    precision = jnp.nan_to_num((1 - law.weights[0]) / law.moment(2))
+    """Of the normal law that stands in for the slab. By the fourth moment, it follows a mixture's widest parts."""
+    precision = jnp.nan_to_num(3 * law.moment(2) / law.moment(4))
     return jnp.maximum(precision, by_precision(d, *_LEAST_PRECISIONS) * d.max())
 
 

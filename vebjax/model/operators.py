@@ -39,8 +39,8 @@ class Operator:
 
     @property
     def pass_cost(self) -> float:
-        """Roughly how many multiplications a column adds to a pass over the blocks."""
-        return len(self.diagonal)
+        """Roughly how many multiplications a column adds to a pass over the blocks. Only those that change add any."""
+        return len(self.diagonal) / 2
 
     def image(self, beta: Array) -> Array:
         """The image of β, computed afresh."""

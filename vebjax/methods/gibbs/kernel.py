@@ -1,7 +1,7 @@
 """A Markov chain on (β, σ², θ) whose stationary law is the exact posterior.
 
-An iteration is a pass of single-site draws that also moves θ, then swaps of near-duplicate columns and a draw of σ².
-Where it pays, a collapsed move follows every few iterations.
+An iteration is a pass of single-site draws that also moves θ, then a move of θ given β, swaps of near-duplicate
+columns and a draw of σ². Where it pays, a collapsed move follows every few iterations.
 """
 
 import dataclasses
@@ -138,9 +138,8 @@ def _local_moves(hyper: Hyperprior, design: SamplerDesign, common: Stream, targe
     operator, backward = design.operator, common.coin()
     before = functools.partial(_before_pass, hyper, operator, common.iteration, backward)
     opening = each_chain(operator, before, target, chain)
-    passed = sweep_blocks(
-        design, hyper.spec.prior, backward, opening.conditions, target.response.xty, chain.beta, chain.image
-    )
+    family, xty = hyper.spec.prior, target.response.xty
+    passed = sweep_blocks(design, family, backward, opening.conditions, xty, chain.beta, chain.image)
     return each_chain(operator, functools.partial(_after_pass, hyper, design, backward), target, chain, opening, passed)
 
 
@@ -164,9 +163,8 @@ def _global_moves(hyper: Hyperprior, design: SamplerDesign, iteration: Array, ta
         return jax.random.fold_in(key_from(target.seed[::-1]), iteration)
 
     if _learns_weights(hyper) and (mixture := (prior := _prior_at(hyper, chain.z)).fixed_components) is not None:
-        counts = as_one_kernel(
-            lambda: _component_counts(prior.law(), design, Stream(target.seed, iteration), chain.beta), True
-        )
+        stream = Stream(target.seed, iteration)
+        counts = as_one_kernel(lambda: _component_counts(prior.law(), design, stream, chain.beta), is_plain=True)
         return chain._replace(z=mixture.draw_weights(counts, key()))
     if (factor := design.factor) is None:
         return chain

@@ -93,16 +93,12 @@ def relocate(
             return law.log_prob(b) - log(jnp.asarray(law.weights[0], b.dtype)) + slab * b**2 / 2
 
         weights = jax.vmap(log_weight)(jnp.stack([place, partner, source, partner]), jnp.concatenate([new, old]))
+        log_ratio = weights[0] - weights[2] + jnp.where(has_partner, weights[1] - weights[3], 0)
         # The way back must pick the new effect from among those that are large by then.
-        is_large_before, is_large = (
-            both**2 * d[jnp.stack([j, partner])] > _LARGE for j, both in ((source, old), (place, new))
-        )
+        is_large = new**2 * d[jnp.stack([place, partner])] > _LARGE
         count = large.sum(dtype=d.dtype)
-        count_after = count + is_large[1] - is_large_before[1]
-        log_odds = (
-            weights[0] - weights[2] + jnp.where(has_partner, weights[1] - weights[3], 0) + log(count / count_after)
-        )
-        is_accepted = is_needed & has_source & has_place & is_large[0] & (log(uniform[3]) < log_odds)
+        log_ratio += log(count / (count + is_large[1] - (has_partner & take(large, partner))))
+        is_accepted = is_needed & has_source & has_place & is_large[0] & (log(uniform[3]) < log_ratio)
 
         # The partner comes first, so that it does no harm where there is none.
         places = jnp.stack([partner, source, place])

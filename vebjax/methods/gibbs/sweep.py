@@ -24,9 +24,7 @@ from vebjax.numerics.arrays import Array, take
 from vebjax.numerics.devices import on_cpu
 from vebjax.priors.base import Prior
 
-_SWEEP_COST = (
-    128  # multiplications of a pass that take as long as a coordinate's draw, for each number that a tilt holds
-)
+_SWEEP_COST = 128  # multiplications of a pass that take as long as a draw, for each number that a tilt holds
 _MOST_SWEEPS = 10  # beyond which what mixes slowly is between blocks
 _WINDOW = 32  # coefficients tested at once for whether they stay zero
 
@@ -105,10 +103,9 @@ def _sweep_past_zeros(block: Operator, update: Update, stays_zero: Callable, bac
         others = jnp.where(steps < step, window(state.others), window(state.image))
         is_passed_over = (steps < step) | stays_zero(window, window(state.image))
         step = jnp.min(jnp.where(is_passed_over, jnp.minimum(step + width, size) - 1, steps))
-        state = state._replace(
-            others=lax.dynamic_update_slice_in_dim(state.others, others, first, 0, allow_negative_indices=False)
-        )
-        return step + 1, block.visit(update, reflected(step), take(start.beta, reflected(step)), state)
+        others = lax.dynamic_update_slice_in_dim(state.others, others, first, 0, allow_negative_indices=False)
+        j = reflected(step)
+        return step + 1, block.visit(update, j, take(start.beta, j), state._replace(others=others))
 
     return lax.while_loop(lambda current: current[0] < size, visit_next, (jnp.zeros((), jnp.int32), start))[1]
 
@@ -136,9 +133,8 @@ def _sweep_block(
             # After every other sweep of an even number, so that the reverse pass makes the same moves.
             randoms = functools.partial(stream.for_relocation, k * count + number, beta.dtype)
             swept = relocate(block, before.laws(), randoms, swept, is_due=number % 2 == 1)
-        swept = _sweep(
-            block, prior.laws(), stream.for_sweep(k * count + number, len(beta), beta.dtype), backward, swept
-        )
+        draws = stream.for_sweep(k * count + number, len(beta), beta.dtype)
+        swept = _sweep(block, prior.laws(), draws, backward, swept)
         if conditions.path:
             fields = Fields(*block.fields(swept.others), block.is_real)
             log_ratios += log_norms(prior, columns, fields) - log_norms(before, columns, fields)
@@ -169,11 +165,9 @@ def sweep_blocks(
         return jnp.moveaxis(in_order(blocks), 0, -2).reshape(beta.shape)
 
     def visit(image: Array, block: tuple[Array, Array, Array]) -> tuple[Array, Passed]:
-        k, *own = block
-        own.append(entries_of(image, k))
-        passed = each_chain(
-            operator, functools.partial(_sweep_block, design, family, backward, k), conditions, *own, image
-        )
+        k, own_xty, own_beta = block
+        sweeps = functools.partial(_sweep_block, design, family, backward, k)
+        passed = each_chain(operator, sweeps, conditions, own_xty, own_beta, entries_of(image, k), image)
         return passed.image, passed._replace(image=None)
 
     numbers = in_order(jnp.arange(count, dtype=jnp.int32))

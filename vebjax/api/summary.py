@@ -33,8 +33,8 @@ _NAMED = 10  # variants that a note lists
 def _units_note(exponent: float, was_moved: bool) -> str:
     if was_moved:
         return (
-            f"Effects clearly depend on allele frequency: the prior is on each effect times its genotype's SD to the "
-            f"power {exponent:.2f}, where 0 is per allele and 1 per standardised genotype."
+            "The dependence on allele frequency was learned: the prior is on each effect times its genotype's SD to "
+            f"the power {exponent:.2f}, where 0 is per allele and 1 per standardised genotype."
         )
     return f"The prior is on effects per {'standardised genotype' if exponent else 'allele'}."
 

@@ -103,7 +103,8 @@ class Tailoring:
 
     @property
     def exponent(self) -> float:
-        return self.units.exponent + (_EXPONENT_WIDTH * float(self._coefficients[-1]) if self.units.is_learned else 0)
+        change = _EXPONENT_WIDTH * float(self._coefficients[-1]) if self.units.is_learned else 0.0
+        return round(self.units.exponent + change, 2)  # far finer than the data can tell
 
     @property
     def scale(self) -> np.ndarray:

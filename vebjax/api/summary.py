@@ -27,6 +27,7 @@ from vebjax.results.summary_fit import SummaryFit
 
 Standardize = bool | Literal["auto"]
 _FEWEST_FOR_EXPONENT = 1000  # variants: fewer hold too few effects to show it, and the test would only cost time
+_ALL_VARIANCE = 0.99  # not 1, since some methods clip their draws of the share explained there
 _NAMED = 10  # variants that a note lists
 
 
@@ -126,7 +127,7 @@ class _Fitted(NamedTuple):
     problem: Regression
     tailoring: Tailoring
     results: FitInference
-    heritability: float
+    heritability: float  # infinite where it would leave no noise
 
 
 def _fitted(
@@ -145,7 +146,9 @@ def _fitted(
         1, False, statistics.total + 1, scale, ~statistics.kept, names, correlations=statistics.correlations
     )
     results = FitInference(parts, layout)
-    return _Fitted(statistics, problem.rescaled(scale), tailoring, results, results.variance_explained().estimate)
+    estimate = results.variance_explained().estimate
+    is_impossible = noise is not None and estimate > _ALL_VARIANCE
+    return _Fitted(statistics, problem.rescaled(scale), tailoring, results, np.inf if is_impossible else estimate)
 
 
 def _reported(fitted: _Fitted, has_units: bool) -> SummaryFit:

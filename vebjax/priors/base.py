@@ -129,6 +129,10 @@ class Prior:
         """How many coefficients the prior describes, if each has its own law."""
         return None
 
+    def of_coefficients(self, index: np.ndarray) -> Self:
+        """The prior of those coefficients alone."""
+        return self
+
     def laws(self) -> Callable[[Array], Mixture]:
         """The law of each coefficient by its index. Shared work is done once, outside the caller's loop."""
         law = self.law()

@@ -291,6 +291,9 @@ class Featured(_Coded):
     def coefficients(self) -> int:
         return len(self.features)
 
+    def of_coefficients(self, index: np.ndarray) -> Self:
+        return dataclasses.replace(self, features=self.features[index])
+
     @property
     def cost(self) -> int:
         return self._example().cost * (1 if self.refined() is None else _OWN_RULE_COST)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Self
 
 import jax.numpy as jnp
+import numpy as np
 
 from vebjax.laws.gaussian import Gaussian, Zero
 from vebjax.laws.mixture import Mixture
@@ -40,6 +41,9 @@ class EnrichedSpikeSlab(SpikeSlab):
     @property
     def coefficients(self) -> int:
         return jnp.shape(self.odds)[-1]
+
+    def of_coefficients(self, index: np.ndarray) -> Self:
+        return self.replace(odds=np.asarray(self.odds)[..., index])
 
     @property
     def is_closed_form(self) -> bool:

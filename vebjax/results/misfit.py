@@ -45,8 +45,7 @@ def simulate(posterior: Posterior, problem: int) -> Simulated:
         prior, beta = posterior.joint_draw(problem)
         observed = beta[some] * root + random.standard_normal(len(some))
     with precision("float64"):
-        effects = prior_draws(prior.at_precision(precisions[some]), len(some))
-    effects = effects[:, some] if prior.coefficients else effects[: 2 * _SIMULATIONS]
+        effects = prior_draws(prior.of_coefficients(some).at_precision(precisions[some]), len(some))[: 2 * _SIMULATIONS]
     return Simulated(observed, effects * root + random.standard_normal(effects.shape))
 
 

@@ -124,10 +124,10 @@ def plot_fit(fit: FitEstimates, response: int = 0) -> Figure:
         axes.ticklabel_format(scilimits=(-2, 4))
         axes.locator_params(axis="x", nbins=5)
 
-    with precision("float64"):
-        _draw_prior(for_prior, prior, prior_draws(prior, len(used)))
-    for_prior.set(title=f"Fitted prior: {prior.name}", xlabel=_effect_label(fit))
     some = np.random.default_rng(0).permutation(used)[:MOST_EFFECTS]
+    with precision("float64"):
+        _draw_prior(for_prior, prior.of_coefficients(some), prior_draws(prior.of_coefficients(some), len(some)))
+    for_prior.set(title=f"Fitted prior: {prior.name}", xlabel=_effect_label(fit))
     shown = np.union1d(some, np.intersect1d(strongest, used))
     unshrunk = np.mean(laws.t[:, shown] / laws.noise_precision[:, None], axis=0) / laws.d[shown]
     _draw_shrinkage(for_shrinkage, unshrunk, coef[shown])

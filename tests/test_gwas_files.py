@@ -11,7 +11,7 @@ from vebjax.genetics import Panel, align, fit_gwas, read_sumstats
 from vebjax.genetics.formats import FORMATS
 from vebjax.genetics.sample_sizes import study_size
 from vebjax.genetics.screening import Filters, screen
-from vebjax.model.linkage import repair
+from vebjax.model.linkage import Block, repair
 
 PANEL, RESULTS = Panel(BASE), marginal_results()
 
@@ -364,4 +364,5 @@ def test_clean_statistics_with_a_small_panel_set_nothing_aside():
     haplotypes = founders[random.integers(6, size=2000)] ^ (random.random((2000, 100)) < rates)
     haplotypes = haplotypes[:, founders.std(axis=0) > 0] * 1.0
     null_scores = random.standard_normal((40, 2000)) @ stats.zscore(haplotypes) / np.sqrt(2000)
-    assert all(repair(np.corrcoef(haplotypes[:100].T), z, 100).kept.all() for z in null_scores)
+    block = Block(lambda: np.corrcoef(haplotypes[:100].T), ridge=0.0)
+    assert all(repair(block, z, 100, is_one_sample=True).kept.all() for z in null_scores)

@@ -11,9 +11,8 @@ _FALSE_ALARMS = 0.005  # the chance that some direction of structure seems confo
 _TAIL_ALLOWANCE = 1.5  # on the variance along one, since the stored eigenvalues are shrunk
 # With panels of 100, estimates were out by a factor of 2, in mice and in people.
 _LEAST_PANEL = 200
-_MOST_INFLATION = (
-    3.0  # of the noise, in the median block; at 2.8 a polygenic trait's heritability was a quarter too low
-)
+# Of the noise, in the median block. At 2.8 a polygenic trait's heritability was a quarter too low.
+_MOST_INFLATION = 3.0
 
 
 def confounded_directions(statistics: SummaryStatistics, heritability: float) -> np.ndarray:

@@ -1,6 +1,7 @@
 """`fit_summary`: marginal effects and LD in place of X and y."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -202,6 +203,7 @@ def fit_summary(
     chains: int = 4,
     max_sweeps: int | None = None,
     progress: bool | None = None,
+    checkpoint: str | os.PathLike | None = None,
     dtype: Any = "float64",
 ) -> SummaryFit:
     """`fit` from each variant's marginal regression, and the correlations between variants.
@@ -220,7 +222,8 @@ def fit_summary(
             otherwise 1.
     The other arguments are those of `fit`.
     """
-    methods, options = methods_for(method), checked_options(sandwich, seed, chains, max_sweeps, progress)
+    methods = methods_for(method)
+    options = checked_options(sandwich, seed, chains, max_sweeps, progress, checkpoint)
     check.aligned(beta=beta, se=se, n=n, ld=ld)
     (effects, errors, sizes), names = _checked_statistics(beta, se, n), check.labels(beta, "index")
     t_statistics, p = effects / errors, len(effects)

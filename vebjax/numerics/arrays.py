@@ -16,6 +16,7 @@ Numeric: TypeAlias = jax.Array | np.ndarray | float
 Table = TypeVar("Table", jax.Array, np.ndarray)  # JAX's for one problem, and NumPy's when stacked over a batch
 Tree = TypeVar("Tree")
 
+_VECTOR = 16  # rows, of which a chunk holds a multiple: loops over an odd number vectorise badly
 _TINY_POWER = 0.45  # of the smallest normal number: just under ½, so that the square is still normal
 _ALIGNMENT = 64  # bytes: XLA adopts such memory as it is, where it would copy any other
 
@@ -109,7 +110,7 @@ def _chunks(arrays: Any, size: int) -> tuple[Any, int]:
     """Equal chunks of at most `size` rows. The last is filled by repetition, so that one body is compiled."""
     length = len(jax.tree.leaves(arrays)[0])
     count = -(-length // size)
-    size = -(-length // count)
+    size = min(-(-length // (count * _VECTOR)) * _VECTOR, size)
 
     def split(leaf: Array) -> Array:
         padding = [(0, count * size - length)] + [(0, 0)] * (leaf.ndim - 1)

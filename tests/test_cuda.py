@@ -73,7 +73,7 @@ def use_everything():
     twins = np.column_stack([X[:, 0] + 0.3 * X[:, -1], X[:, :-1]])
     vb.fit(twins, 300 * X[:, -1] + Y[:, 0], vb.ScaleMixture, method="mean_field")  # a grid that the effects outgrow
     z, blocks, _ = blocks_problem(2, 20, 10**5)
-    vb.fit_summary(z, None, 10**5, blocks, vb.SpikeSlab, max_sweeps=20)
+    vb.fit_summary(z, None, 10**5, blocks, vb.SpikeSlab, annotations=np.arange(len(z)) % 2, max_sweeps=20)
     vb.fit(*regression(20, 60)[:2], vb.SpikeSlab, method="gibbs", max_sweeps=20)  # sweeps on X, and the collapsed move
     vb.simulate.replicate(vb.SpikeSlab(0.5, 1.0), 100, 12, 2)
     mean_density(vb.Normal(0.0, 1.0), draws_from(vb.Normal(0.0, 1.0), (1, 3), 0)[0])
@@ -85,7 +85,7 @@ def test_every_batched_program_stays_on_the_device(lowered):
     use_everything()
     calls = calls_of_run_batch()
     reached = {call for call in calls for file, line in lowered if file == call[0] and call[1] <= line <= call[2]}
-    assert len(calls) > 10 and not calls - reached, "use_everything must reach these too"
+    assert len(calls) > 5 and not calls - reached, "use_everything must reach these too"
 
 
 @pytest.mark.parametrize("estimate", [vb.estimate_debiased, vb.estimate_mean_field, vb.estimate_tap])

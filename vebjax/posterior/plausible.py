@@ -14,7 +14,8 @@ from jax import lax
 
 from vebjax.estimation.hyperprior import Hyperprior
 from vebjax.estimation.likelihood import MOST_UNBINNED, Fields, objective
-from vebjax.numerics.arrays import Array, choose, divide, map_in_chunks
+from vebjax.laws.mixture import pick
+from vebjax.numerics.arrays import Array, choose, map_in_chunks
 from vebjax.numerics.linalg import small_cholesky
 from vebjax.priors.field_summary import FieldSummary
 from vebjax.priors.fixed_components import FixedComponents
@@ -144,11 +145,13 @@ def _by_augmentation(spec: PriorSpec, mixture: FixedComponents, fields: Fields, 
     """A grid has too many weights for a lattice. Each coefficient's component and the weights are drawn in turn."""
     even = spec.with_weights(jnp.ones_like(mixture.weights) / len(mixture.weights))
     likelihoods = even.map(lambda law, t, d: law.tilt(t, d)[1].weights[0], fields.t, fields.d)
-    likelihoods *= fields.counts[:, None]
 
     def sweep(weights: Array, key: Array) -> tuple[Array, Array]:
+        label_key, weight_key = jax.random.split(key)
         odds = likelihoods * weights
-        weights = mixture.draw_weights(divide(odds, odds.sum(axis=1, keepdims=True)), key)
+        uniform = jax.random.uniform(label_key, (len(odds),), odds.dtype)
+        labels = jax.vmap(pick)(odds, uniform * odds.sum(axis=1))
+        weights = mixture.draw_weights(jnp.bincount(labels, fields.counts, length=len(weights)), weight_key)
         return weights, weights
 
     # The estimate may have emptied the spike, which a chain would be slow to refill.

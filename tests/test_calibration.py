@@ -30,7 +30,8 @@ def test_the_sandwich_gives_the_true_variance_under_a_wrong_prior(method, assume
         random = np.random.default_rng(0)
         X = np.linalg.qr(X)[0] * np.linspace(0.7, 1.4, 100)
         Y = X @ random.normal(0, true_scale, (100, 24)) + random.standard_normal(Y.shape)
-    options = {"method": method, "fixed": "scale", "sigma2": 1.0, "intercept": False}
+    # Responses share their chains' random numbers, so only more chains lessen the Monte Carlo error of a mean.
+    options = {"method": method, "fixed": "scale", "sigma2": 1.0, "intercept": False, "chains": 16}
     plain, robust = (vb.fit(X, Y, vb.Normal(0.0, assumed_scale), sandwich=on, **options) for on in (False, True))
 
     believed = variance_of_the_fitted_mean(X, assumed_scale, assumed_scale)

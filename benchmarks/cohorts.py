@@ -116,11 +116,11 @@ def cohort(options, folder, n, chromosomes):
     return 1 / y.var()
 
 
-def command(options, n, chromosomes, seconds_target, memory_target):
+def command(options, n, chromosomes, seconds_target, memory_target, *more):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         truth = cohort(options, folder, n, chromosomes)
-        arguments = [sys.executable, "-m", "vebjax", "fit", "all.bed", "--pheno", "y.tsv", "--out", "result"]
+        arguments = [sys.executable, "-m", "vebjax", "fit", "all.bed", "--pheno", "y.tsv", "--out", "result", *more]
         cold = os.environ | {"VEBJAX_CACHE_DIR": name}
         seconds, (_, status, usage) = timed(lambda: os.wait4(subprocess.Popen(arguments, cwd=folder, env=cold).pid, 0))
         fit = vb.load(folder / "result.fit.npz")
@@ -138,5 +138,9 @@ def biobank(options):
     command(options, 50_000, 20, np.inf, 8)
 
 
+def biobank_briefly(options):
+    command(options, 50_000, 20, np.inf, 8, "--max-sweeps", "60")
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, peers, priors, large, biobank)
+    run_parts(__doc__, peers, priors, large, biobank, biobank_briefly)

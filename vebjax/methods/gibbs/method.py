@@ -44,7 +44,7 @@ _WORKING = 2**28  # bytes recorded by the chains that run together
 
 
 def _lengths(problem: Regression, dispatcher: Dispatcher, options: Options) -> Lengths:
-    p, sweeps = problem.design.p, dispatcher.sweeps
+    p, sweeps = dispatcher.columns, dispatcher.sweeps  # padded, so that nearby sizes keep as many draws
     warm_up = int(np.clip(_WARM_UP_UPDATES // (p * sweeps), *_WARM_UP_LIMITS))
     least = int(np.clip(_LEAST_UPDATES // p, *_LEAST_LIMITS))
     capacity = 2 * int(min(_CAPACITY * least, max(_RECORDED // p, _LEAST_CAPACITY)) // 2)
@@ -81,10 +81,12 @@ class Gibbs(Method[Regression]):
         hyper = self._hyperprior(problem, spec)
         factor = problem.design.factor(problem.n) if _collapses(problem, hyper) else None
         dispatcher = Dispatcher(problem, factor, hyper, options.seed)
-        count, p, lengths = len(problem), problem.design.p, _lengths(problem, dispatcher, options)
+        count, p, lengths = len(problem), dispatcher.columns, _lengths(problem, dispatcher, options)
         kept = int(np.clip(_STORED // (count * p), _FEWEST_KEPT, lengths.least * options.chains))
         working = 4 * lengths.capacity * options.chains * p
-        require_memory((8 * count * kept * p + working) // 8, f"the draws of {count} responses on {p} columns")
+        require_memory(
+            (8 * count * kept * p + working) // 8, f"the draws of {count} responses on {problem.design.p} columns"
+        )
 
         together, outcomes = max(chunk_size(_WORKING) // working, 1), []
         with progress_bar(options.progress, desc="gibbs", unit=" passes") as bar, serial_blas():

@@ -9,11 +9,12 @@ import numpy as np
 
 from vebjax.io.validation import require_memory
 from vebjax.model.correlations import ColumnCorrelations, LiveCorrelations, Strip
-from vebjax.model.design import OWN_SEED, Coupling, Design, in_whole_blocks, padded
+from vebjax.model.design import OWN_SEED, Coupling, Design, in_whole_blocks
 from vebjax.model.neighbours import SKETCH, Scan, across_blocks, scan_blocks
 from vebjax.model.operators import BLOCK, Columns, Gram, Neighbours, Operator, is_wide
 from vebjax.model.resolvents import Spectrum
 from vebjax.numerics.arrays import aligned_zeros, as_inputs
+from vebjax.numerics.padding import padded
 
 _STRIP_ENTRIES = 2**16  # of XᵀX, worked on at once, so that temporary arrays stay in a cache
 _COLUMNS_A_PASS = 100  # forming XᵀX takes about as long as p/100 passes over X, which wait on memory

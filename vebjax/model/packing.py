@@ -12,11 +12,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from vebjax.io.validation import TooLargeError, require_memory
-from vebjax.model.design import in_whole_blocks, padded
+from vebjax.model.design import in_whole_blocks
 from vebjax.model.operators import BLOCK
 from vebjax.numerics.arrays import aligned_zeros
 from vebjax.numerics.batching import in_parallel
 from vebjax.numerics.devices import serial_blas
+from vebjax.numerics.padding import padded
 
 WORD_BITS = 32
 _TILE_ROWS = 2048  # with a block of columns, a tile that stays in the cache

@@ -96,11 +96,6 @@ def take_block(array: Array, index: Array | int, size: int) -> Array:
     return lax.dynamic_slice_in_dim(array, index * size, size, allow_negative_indices=False)
 
 
-def put_block(array: Array, index: Array | int, rows: Array) -> Array:
-    """The counterpart of `take_block`."""
-    return lax.dynamic_update_slice_in_dim(array, rows, index * len(rows), 0, allow_negative_indices=False)
-
-
 def key_from(seed: Array) -> Array:
     """A key from two 32-bit words, whatever generator JAX is set to."""
     return jax.random.wrap_key_data(seed, impl="threefry2x32")
